@@ -1,0 +1,65 @@
+"""MetaFun in JAX and Flax: few-shot learning by iterative functional updates.
+
+Names are imported on first use, so importing the package costs nothing and starts no backend.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from metafun_jax.config import ClassifierConfig, Config, RegressorConfig, configure
+    from metafun_jax.core import Categorical, Context, Gaussian
+    from metafun_jax.data.custom import numpy_episodes
+    from metafun_jax.data.episode import Episode
+    from metafun_jax.errors import MetaFunError
+    from metafun_jax.layers import FunctionalEncoder
+    from metafun_jax.models import MetaFunClassifier, MetaFunRegressor, Model
+    from metafun_jax.predictor import load
+    from metafun_jax.training.evaluation import evaluate
+    from metafun_jax.training.loop import train
+
+_MODULES = {
+    "config": ("ClassifierConfig", "Config", "RegressorConfig", "configure"),
+    "core": ("Categorical", "Context", "Gaussian"),
+    "data.custom": ("numpy_episodes",),
+    "data.episode": ("Episode",),
+    "errors": ("MetaFunError",),
+    "layers": ("FunctionalEncoder",),
+    "models": ("MetaFunClassifier", "MetaFunRegressor", "Model"),
+    "predictor": ("load",),
+    "training.evaluation": ("evaluate",),
+    "training.loop": ("train",),
+}
+
+__all__ = [
+    "Categorical",
+    "ClassifierConfig",
+    "Config",
+    "Context",
+    "Episode",
+    "FunctionalEncoder",
+    "Gaussian",
+    "MetaFunClassifier",
+    "MetaFunError",
+    "MetaFunRegressor",
+    "Model",
+    "RegressorConfig",
+    "configure",
+    "evaluate",
+    "load",
+    "numpy_episodes",
+    "train",
+]
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

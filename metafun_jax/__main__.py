@@ -1,0 +1,3 @@
+from metafun_jax.cli.main import main
+
+main()

@@ -1,0 +1,15 @@
+"""Messages for people. They go to stderr, which leaves stdout to results."""
+
+import sys
+from collections.abc import Iterable
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def some(names: Iterable[object], most: int = 5) -> str:
+    """The first few names, quoted, and how many more there are."""
+    texts = [repr(str(name)) for name in names]
+    rest = f" and {len(texts) - most:,} more" if len(texts) > most else ""
+    return ", ".join(texts[:most]) + rest
