@@ -1,0 +1,139 @@
+"""What to read, and how to cut it into episodes."""
+
+import dataclasses
+from pathlib import Path
+from typing import Literal
+
+from metafun_jax.config.options import Options, Range, option
+from metafun_jax.errors import MetaFunError
+
+Task = Literal["regression", "classification"]
+
+TABLE_SUFFIXES = (".csv", ".tsv", ".parquet")
+GP_KERNELS = ("rbf", "matern", "periodic")
+DATA_HELP = (
+    "sinusoid, gp:rbf, gp:matern, gp:periodic, omniglot[:DIR], leo:DIR, tfds:NAME, or the path of "
+    "a table, an .npz file, a folder of train/val/test .npz files, or a folder of images"
+)
+_TABLE = {"source": ("table",)}
+_REGRESSION_TABLE = {**_TABLE, "task": ("regression",)}
+_BUILT_IN = ("sinusoid", "gp", "table", "features", "leo", "images", "omniglot", "tfds")
+
+
+@dataclasses.dataclass(frozen=True)
+class DataConfig(Options):
+    """Data and episodes."""
+
+    data: str = option("sinusoid", DATA_HELP + ".")
+    ways: int = option(
+        5,
+        "Classes in an episode.",
+        at_least=2,
+        below=10_001,
+        needs={"task": ("classification",), "source": _BUILT_IN},
+    )
+    shots: Range = option(
+        Range(1, 5),
+        "Context points per class, or per task in regression.",
+        at_least=1,
+        below=100_001,
+        needs={"source": _BUILT_IN},
+    )
+    queries: Range = option(
+        Range(15, 15),
+        "Target points per class, or per task in regression.",
+        at_least=1,
+        below=100_001,
+        needs={"source": _BUILT_IN},
+    )
+    max_points: int = option(
+        0,
+        "Draw fewer targets, down to the least of --queries, to keep a generated task within "
+        "this many points. 0 sets no limit.",
+        at_least=0,
+        needs={"source": ("sinusoid", "gp")},
+    )
+    standardize: bool = option(
+        True,
+        "Scale inputs and outputs by the training split's mean and spread. Tables always are.",
+        needs={"task": ("regression",), "source": ("sinusoid", "gp", "custom")},
+    )
+    train_on_val: bool = option(
+        False, "Train on train + validation, and keep the final weights instead of the best."
+    )
+    split_seed: int | None = option(
+        None, "Seed that splits data with no split of its own. Defaults to --seed.", at_least=0
+    )
+    task_column: str = option("", "Column that says which task a row belongs to.", needs=_TABLE)
+    x_columns: tuple[str, ...] = option(
+        (), "Input columns. Defaults to those with no other role.", needs=_TABLE
+    )
+    y_columns: tuple[str, ...] = option((), "Columns to regress on.", needs=_REGRESSION_TABLE)
+    label_column: str = option("", "Column of class labels.", needs=_TABLE)
+    split_column: str = option("", "Column that holds train, val or test.", needs=_TABLE)
+    order_column: str = option(
+        "", "Forecast: the context is this column's past.", needs=_REGRESSION_TABLE
+    )
+    horizon: float | None = option(
+        None,
+        "How far ahead to forecast, in the units of --order_column (days for dates).",
+        above=0,
+        below=float("inf"),
+        needs=_REGRESSION_TABLE,
+    )
+    image_size: int = option(
+        32,
+        "Side in pixels to which images are resized.",
+        at_least=16,
+        below=513,
+        needs={"source": ("images", "omniglot", "tfds")},
+    )
+
+    @property
+    def source(self) -> str:
+        """The name of the reader that `data` calls for."""
+        name, _, argument = self.data.partition(":")
+        if (
+            self.data in ("sinusoid", "custom:regression", "custom:classification")
+            or (name == "gp" and argument in GP_KERNELS)
+            or (name in ("leo", "tfds") and argument)
+            or name == "omniglot"
+        ):
+            return name
+        path = Path(self.data).expanduser()
+        if not self.data or not path.exists():
+            raise MetaFunError(f"--data={self.data} does not exist; it takes {DATA_HELP}")
+        if path.is_dir():
+            return "features" if any(path.glob("*.npz")) else "images"
+        if path.suffix.lower() in TABLE_SUFFIXES:
+            return "table"
+        if path.suffix.lower() == ".npz":
+            return "features"
+        raise MetaFunError(f"--data={self.data} is no known kind of file; it takes {DATA_HELP}")
+
+    @property
+    def task(self) -> Task:
+        source = self.source
+        if source == "table" and bool(self.y_columns) == bool(self.label_column):
+            raise MetaFunError(
+                f"{self.data} needs either --y_columns (regression) or --label_column "
+                "(classification)"
+            )
+        regression = source in ("sinusoid", "gp") or self.data == "custom:regression"
+        if regression or (source == "table" and self.y_columns):
+            return "regression"
+        return "classification"
+
+    @property
+    def argument(self) -> str:
+        """What follows the colon in `gp:rbf` or `leo:DIR`."""
+        return self.data.partition(":")[2]
+
+    def absolute(self) -> "DataConfig":
+        """The same with any path made absolute, so that it holds from another directory."""
+        if self.source in ("table", "features", "images"):
+            return dataclasses.replace(self, data=str(Path(self.data).expanduser().resolve()))
+        if self.source in ("leo", "omniglot") and self.argument:
+            folder = Path(self.argument).expanduser().resolve()
+            return dataclasses.replace(self, data=f"{self.source}:{folder}")
+        return self

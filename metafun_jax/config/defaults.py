@@ -1,0 +1,68 @@
+"""The table of models, the defaults for each kind of data, and the presets."""
+
+from typing import Any
+
+from metafun_jax.config.data import Task
+from metafun_jax.config.metafun import ClassifierConfig, ModelConfig, RegressorConfig
+
+MODEL_CONFIGS: dict[str, dict[Task, type[ModelConfig]]] = {
+    "metafun": {"regression": RegressorConfig, "classification": ClassifierConfig},
+}
+
+_FEATURES: dict[str, Any] = {}
+_IMAGES: dict[str, Any] = {}
+
+DATA_DEFAULTS: dict[tuple[str, Task], dict[str, Any]] = {
+    ("sinusoid", "regression"): {"shots": "3:12", "queries": 10},
+    ("gp", "regression"): {"shots": "3:46", "queries": "3:46", "max_points": 49},
+    ("table", "regression"): {"shots": "1:20", "queries": 20},
+    ("table", "classification"): _FEATURES,
+    ("features", "classification"): _FEATURES,
+    ("leo", "classification"): _FEATURES,
+    ("images", "classification"): _IMAGES,
+    ("tfds", "classification"): _IMAGES,
+    ("omniglot", "classification"): {**_IMAGES, "image_size": 28},
+}
+
+_PAPER = {
+    "num_iters": 3,
+    "repr_dim": 128,
+    "hidden_dim": 128,
+    "num_layers": 3,
+    "initial": "zero",
+    "pooling": "attention",
+    "embedding_layers": 1,
+    "update": "neural",
+    "step_size": 0.1,
+    "anytime": False,
+    "l2_weight": 0.0,
+    "optimizer": "adam",
+    "learning_rate": 1e-4,
+    "schedule": "constant",
+    "clip_norm": 0.0,
+    "weight_decay": 0.0,
+    "patience": 0,
+}
+
+# Frozen: the paper's flag files and the golden tests rest on these values.
+PRESETS: dict[str, dict[Task, dict[str, Any]]] = {
+    "paper": {
+        "regression": {
+            **_PAPER,
+            "batch_size": 16,
+            "decoder": "conditioned",
+            "loss": "mse",
+            "min_std": 0.1,
+            "context_loss": True,
+            "standardize": False,
+        },
+        "classification": {
+            **_PAPER,
+            "batch_size": 12,
+            "decoder": "linear_weights",
+            "dropout": 0.0,
+            "label_smoothing": 0.0,
+            "orthogonality_weight": 0.0,
+        },
+    }
+}

@@ -1,0 +1,69 @@
+"""Options of the MetaFun regressor and classifier."""
+
+import dataclasses
+from typing import Any, Literal
+
+from metafun_jax.config.options import Options, option
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelConfig(Options):
+    """The options of one model for one task."""
+
+    @classmethod
+    def defaults(cls, source: str) -> dict[str, Any]:
+        """Options, of any group, that this model prefers on this source of data."""
+        return {}
+
+
+@dataclasses.dataclass(frozen=True)
+class MetaFunConfig(ModelConfig):
+    """What the regressor and the classifier share."""
+
+    num_iters: int = option(4, "Iterations T.", at_least=1, below=100_001)
+    repr_dim: int = option(64, "Channels R of the representation.", at_least=1, below=16_385)
+    hidden_dim: int = option(64, "Hidden width H.", at_least=1, below=16_385)
+    num_layers: int = option(2, "Hidden layers L of each MLP.", at_least=1, below=65)
+    initial: Literal["zero", "constant", "parametric"] = option("zero", "Initial representation.")
+    pooling: Literal["attention", "deep_kernel", "se_kernel"] = option(
+        "attention", "Functional pooling."
+    )
+    embedding_layers: int = option(
+        1,
+        "Layers of the pooling's embedding.",
+        at_least=1,
+        below=65,
+        needs={"pooling": ("attention", "deep_kernel")},
+    )
+    update: Literal["neural", "gradient"] = option("neural", "Local update.")
+    step_size: float = option(0.1, "Initial value of the learned step size alpha.", above=0)
+    anytime: bool = option(True, "Put a loss on every iteration, not on the last alone.")
+    l2_weight: float = option(0.0, "Penalty on the squares of the dense weights.", at_least=0)
+    remat: bool = option(False, "Recompute iterations in the backward pass, to save memory.")
+
+
+@dataclasses.dataclass(frozen=True)
+class RegressorConfig(MetaFunConfig):
+    """MetaFun for regression."""
+
+    decoder: Literal["conditioned", "hypernetwork", "none"] = option("conditioned", "Decoder.")
+    loss: Literal["gaussian", "mse"] = option(
+        "gaussian", "Gaussian negative log-likelihood, or squared error with no uncertainty."
+    )
+    min_std: float = option(0.1, "Floor of the predicted std.", above=0, below=1)
+    context_loss: bool = option(False, "Add the loss on the context to that on the targets.")
+
+
+@dataclasses.dataclass(frozen=True)
+class ClassifierConfig(MetaFunConfig):
+    """MetaFun for classification."""
+
+    decoder: Literal["linear_weights", "none"] = option("linear_weights", "Decoder.")
+    dropout: float = option(0.0, "Dropout rate of the inputs.", at_least=0, below=1)
+    label_smoothing: float = option(0.0, "Label smoothing.", at_least=0, below=1)
+    orthogonality_weight: float = option(
+        0.0,
+        "Penalty on correlation between the decoder's rows.",
+        at_least=0,
+        needs={"decoder": ("linear_weights",)},
+    )

@@ -1,0 +1,135 @@
+"""From flat options, named as the flags are, to the resolved configuration of a run."""
+
+import dataclasses
+import difflib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from metafun_jax.config.data import DataConfig, Task
+from metafun_jax.config.defaults import DATA_DEFAULTS, MODEL_CONFIGS, PRESETS
+from metafun_jax.config.metafun import ModelConfig
+from metafun_jax.config.options import Options, as_text, option, option_types
+from metafun_jax.config.training import TrainingConfig
+from metafun_jax.errors import MetaFunError
+
+Group = TypeVar("Group", bound=Options)
+
+
+@dataclasses.dataclass(frozen=True)
+class RunConfig(Options):
+    """The run."""
+
+    workdir: str = option("", "Run directory. Run the same command again to resume.")
+    model: str = option("metafun", f"One of {', '.join(MODEL_CONFIGS)}.")
+    preset: str = option("", "paper: the model and the optimiser exactly as published.")
+
+
+TRAIN_OPTIONS: tuple[type[Options], ...] = (
+    RunConfig,
+    DataConfig,
+    TrainingConfig,
+    *dict.fromkeys(config for tasks in MODEL_CONFIGS.values() for config in tasks.values()),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """Every value that a run depends on. `configure` makes one."""
+
+    workdir: Path
+    model_name: str
+    task: Task
+    data: DataConfig
+    training: TrainingConfig
+    model: ModelConfig
+
+    def options(self) -> dict[str, Any]:
+        """The flat form, less the workdir."""
+        groups = (self.data, self.training, self.model)
+        return {"model": self.model_name} | {k: v for g in groups for k, v in vars(g).items()}
+
+    @classmethod
+    def from_options(cls, workdir: Path, task: Task, options: Mapping[str, Any]) -> "Config":
+        name = options["model"]
+        data, training = select(DataConfig, options), select(TrainingConfig, options)
+        return cls(workdir, name, task, data, training, select(model_config(name, task), options))
+
+
+def configure(**options: Any) -> Config:
+    """The configuration that `metafun train` would use with these flags.
+
+    Later wins: the defaults for the kind of data, the model's own, the preset, `options`.
+
+    >>> configure(workdir="runs/gp", data="gp:rbf", num_iters=6).model.num_iters
+    6
+    """
+    run = select(RunConfig, options)
+    if not run.workdir:
+        raise MetaFunError("--workdir is required: the directory to keep the run in")
+    data = select(DataConfig, options).absolute()
+    task, source = data.task, data.source
+    model = model_config(run.model, task)
+    _check_names(options, model, f"--model={run.model} in {task}")
+
+    defaults = DATA_DEFAULTS.get((source, task), {}) | model.defaults(source) | _preset(run, task)
+    if "shots" in options or "queries" in options:
+        defaults.pop("max_points", None)  # It belongs to the default episode sizes.
+    if data.split_seed is None:
+        defaults["split_seed"] = select(TrainingConfig, options).seed
+    given = {name: value for name, value in options.items() if value is not None}
+    given |= {"model": run.model, "data": data.data}
+
+    workdir = Path(run.workdir).expanduser().resolve()
+    config = Config.from_options(workdir, task, defaults | given)
+    _check_effect(config, Config.from_options(workdir, task, defaults | {"model": run.model}))
+    return config
+
+
+def select(group: type[Group], options: Mapping[str, Any]) -> Group:
+    """The dataclass `group`, from those of `options` that it has."""
+    return group(**{name: options[name] for name in option_types(group) if name in options})
+
+
+def model_config(name: str, task: Task) -> type[ModelConfig]:
+    if name not in MODEL_CONFIGS:
+        raise MetaFunError(f"--model={name} is not one of {', '.join(MODEL_CONFIGS)}")
+    if task not in MODEL_CONFIGS[name]:
+        raise MetaFunError(f"--model={name} does not do {task}, which this data calls for")
+    return MODEL_CONFIGS[name][task]
+
+
+def _preset(run: RunConfig, task: Task) -> dict[str, Any]:
+    if not run.preset:
+        return {}
+    if run.preset not in PRESETS:
+        raise MetaFunError(f"--preset={run.preset} is not one of {', '.join(PRESETS)}")
+    if run.model != "metafun":
+        raise MetaFunError(f"--preset={run.preset} is for --model=metafun, not {run.model}")
+    return PRESETS[run.preset][task]
+
+
+def _check_names(options: Mapping[str, Any], model: type[ModelConfig], chosen: str) -> None:
+    known = [name for group in TRAIN_OPTIONS for name in option_types(group)]
+    groups = (RunConfig, DataConfig, TrainingConfig, model)
+    for name in options:
+        if name not in known:
+            guesses = "".join(f"; try --{g}" for g in difflib.get_close_matches(name, known, 1))
+            raise MetaFunError(f"--{name} is not an option{guesses}")
+        if not any(name in option_types(group) for group in groups):
+            raise MetaFunError(f"--{name} does not apply to {chosen}; remove it")
+
+
+def _check_effect(config: Config, defaults: Config) -> None:
+    """Refuses an option that was moved from its default to no effect."""
+    values = config.options() | {"task": config.task, "source": config.data.source}
+    unmoved = defaults.options()
+    for group in (config.data, config.training, config.model):
+        for field in dataclasses.fields(group):
+            for other, allowed in field.metadata["needs"].items():
+                if values[field.name] != unmoved[field.name] and values[other] not in allowed:
+                    cause = "data" if other in ("task", "source") else other
+                    raise MetaFunError(
+                        f"--{field.name} has no effect with --{cause}={as_text(values[cause])} "
+                        f"(it needs {other} {' or '.join(map(as_text, allowed))}); remove it"
+                    )

@@ -1,0 +1,52 @@
+"""Options of the optimiser, the training loop and evaluation."""
+
+import dataclasses
+from typing import Literal
+
+from metafun_jax.config.options import Options, Range, option
+
+Checkpoint = Literal["best", "latest", "initial"]
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainingConfig(Options):
+    """Training."""
+
+    steps: int = option(2000, "Training steps. Raise it to extend a run.", at_least=1)
+    seed: int = option(0, "Seed of the weights, the episodes and the noise.", at_least=0)
+    batch_size: int = option(16, "Episodes a step, over all devices.", at_least=1, below=65_537)
+    optimizer: Literal["muon", "adam"] = option("adam", "Optimiser.")
+    learning_rate: float = option(1e-3, "Peak learning rate.", above=0)
+    schedule: Literal["cosine", "constant"] = option(
+        "cosine", "Learning rate: a short warm-up and a cosine decay, or constant."
+    )
+    clip_norm: float = option(1.0, "Largest gradient norm. 0 turns clipping off.", at_least=0)
+    weight_decay: float = option(0.0, "Decoupled weight decay of the matrices.", at_least=0)
+    compute_dtype: Literal["float32", "bfloat16"] = option(
+        "float32", "Type of the matrix products in training. Weights stay float32."
+    )
+    eval_every: int = option(250, "Steps between validations.", at_least=1)
+    eval_episodes: int = option(512, "Episodes in a validation.", at_least=2)
+    patience: int = option(
+        0, "Stop after this many validations with no new best. 0 never stops early.", at_least=0
+    )
+    checkpoint_every: int = option(1000, "Steps between checkpoints.", at_least=1)
+    init_from: str = option("", "Fine-tune: start from this run's weights and preprocessing.")
+
+
+@dataclasses.dataclass(frozen=True)
+class EvalConfig(Options):
+    """Evaluation. What is left unset is taken from the run."""
+
+    data: str | None = option(None, "Other data of the same form to evaluate on.")
+    split: Literal["test", "val", "train", "all"] = option(
+        "test", "Which classes or tasks to use; all is for --data that the run has not seen."
+    )
+    episodes: int = option(10_000, "Episodes to score.", at_least=2, below=10_000_001)
+    ways: int | None = option(None, "Classes in an episode.", at_least=2)
+    shots: Range | None = option(None, "Context points per class or task.", at_least=1)
+    queries: Range | None = option(
+        None, "Target points per class or task. A table's tasks give up to 1,000.", at_least=1
+    )
+    num_iters: int | None = option(None, "Iterations T.", at_least=0, below=100_001)
+    checkpoint: Checkpoint = option("best", "Which weights to score.")
