@@ -1,0 +1,103 @@
+"""Kernels, and the linear operators that pool with them."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from metafun_jax.core.context import masked_mean
+from metafun_jax.core.distributions import MASKED_LOGIT
+from metafun_jax.core.iteration import Pool
+
+# A pooling matrix with more entries than this (64 MiB) is never held whole.
+MAX_MATRIX_SIZE = 2**24
+_BLOCK_SIZE = 2**20
+# Up to this width, subtracting is both faster and more exact than a matrix product.
+_NARROW = 4
+
+
+class Weights(NamedTuple):
+    """A pooling matrix for each head, and features that say how much data is near each query."""
+
+    matrix: Float[Array, "heads queries context"]
+    density: Float[Array, "queries features"]
+
+
+def squared_distances(
+    queries: Float[Array, "queries width"],
+    keys: Float[Array, "context width"],
+    mask: Bool[Array, " context"] | None = None,
+) -> Float[Array, "queries context"]:
+    """|q - k|^2 for every pair, accurate also where products default to TF32 or bfloat16."""
+    if keys.shape[-1] <= _NARROW:
+        return jnp.sum((queries[:, None] - keys[None]) ** 2, -1)
+    # Expanding the square cancels badly far from the origin, so move the origin to the keys.
+    centre = jax.lax.stop_gradient(keys.mean(0) if mask is None else masked_mean(keys, mask))
+    queries, keys = queries - centre[None], keys - centre[None]
+    products = jnp.einsum("qd,cd->qc", queries, keys, precision="highest")
+    return jnp.maximum(
+        jnp.sum(queries**2, -1)[:, None] + jnp.sum(keys**2, -1)[None] - 2 * products, 0
+    )
+
+
+def se_kernel(
+    queries: Float[Array, "queries width"],
+    keys: Float[Array, "context width"],
+    mask: Bool[Array, " context"] | None = None,
+    lengthscale: Float[Array, ""] | float = 1.0,
+) -> Float[Array, "queries context"]:
+    """exp(-|q - k|^2 / (2 lengthscale^2)), and 0 for masked keys."""
+    kernel = jnp.exp(squared_distances(queries, keys, mask) * (-0.5 / lengthscale**2))
+    return kernel if mask is None else jnp.where(mask[None], kernel, 0)
+
+
+def attention(
+    scores: Float[Array, "queries context"], mask: Bool[Array, " context"]
+) -> Float[Array, "queries context"]:
+    """Softmax over the real context points. With none, every weight is 0."""
+    return jnp.where(mask[None], jax.nn.softmax(jnp.where(mask[None], scores, MASKED_LOGIT)), 0)
+
+
+def pool_with(matrix: Float[Array, "*heads queries context"]) -> Pool:
+    """The operator of a matrix. With several heads, each pools its own slice of the last axis."""
+    heads = math.prod(matrix.shape[:-2])
+
+    def pool(values: Array) -> Array:
+        if heads == 1:
+            return jnp.tensordot(matrix.reshape(matrix.shape[-2:]), values, 1)
+        sliced = values.reshape(*values.shape[:-1], heads, values.shape[-1] // heads)
+        pooled = jnp.einsum("hqc,c...hr->q...hr", matrix, sliced)
+        return pooled.reshape(matrix.shape[-2], *values.shape[1:])
+
+    return pool
+
+
+def operator(
+    weigh: Callable[[Float[Array, "queries width"]], Weights],
+    queries: Float[Array, "queries width"],
+    row_size: int,
+) -> tuple[Pool, Float[Array, "queries features"]]:
+    """The pooling operator to `queries`, and the density there.
+
+    A small matrix is built once and reused by every call. A large one, at `row_size` entries a
+    query, is rebuilt in blocks of rows by each call, so memory stays linear in the set sizes.
+    """
+    size = queries.shape[0] * row_size
+    if jax.export.is_symbolic_dim(size) or size <= MAX_MATRIX_SIZE:
+        matrix, density = weigh(queries)
+        return pool_with(matrix), density
+
+    def in_blocks(use: Callable[[Weights], Array]) -> Array:
+        rows = max(_BLOCK_SIZE // row_size, 64)
+        padded = jnp.pad(queries, ((0, -len(queries) % rows), (0, 0)))
+        blocks = padded.reshape(-1, rows, queries.shape[-1])
+        results = jax.lax.map(jax.checkpoint(lambda block: use(weigh(block))), blocks)
+        return results.reshape(len(padded), *results.shape[2:])[: len(queries)]
+
+    def pool(values: Array) -> Array:
+        return in_blocks(lambda weights: pool_with(weights.matrix)(values))
+
+    return pool, in_blocks(lambda weights: weights.density)
