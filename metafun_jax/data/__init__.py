@@ -1,0 +1,1 @@
+"""Episodes, their samplers, preprocessing, and one module for each source of data."""

@@ -1,0 +1,50 @@
+"""Checks on arrays that users give."""
+
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float, Shaped
+
+from metafun_jax.data.dataset import Spec
+from metafun_jax.errors import MetaFunError
+
+
+def encode_inputs(spec: Spec, x: Any, name: str) -> Float[np.ndarray, "points inputs"]:
+    """The "arrays" format: numbers, as wide as the model's inputs."""
+    return numbers(x, name, spec.x_dim)
+
+
+def numbers(values: Any, name: str, width: int | None = None) -> Float[np.ndarray, "rows width"]:
+    """Finite real numbers as a matrix. With a `width` of 1, a vector is one column."""
+    try:
+        array = np.asarray(values)
+        if array.dtype.kind != "f":
+            if array.dtype.kind not in "biuOV":
+                raise TypeError(f"its type is {array.dtype}")
+            array = array.astype(np.float64)
+    except (TypeError, ValueError) as error:
+        raise MetaFunError(f"{name} must be an array of real numbers: {error}") from None
+    if width is not None and array.ndim == 1 and (width == 1 or not len(array)):
+        array = array.reshape(-1, width)
+    if array.ndim != 2 or not array.shape[1] or width not in (None, array.shape[1]):
+        raise MetaFunError(f"{name} has shape {array.shape}, not (points, {width or 'features'})")
+    if not (finite := np.isfinite(array)).all():
+        row = int(np.argmin(finite.all(-1)))
+        raise MetaFunError(f"{name} has NaN or infinity, first in row {row}; fill or drop it")
+    return array
+
+
+def class_labels(values: Any, name: str) -> Shaped[np.ndarray, " rows"]:
+    """Labels as a vector of text or whole numbers."""
+    labels = np.asarray(values)
+    if labels.dtype.kind == "O":
+        kinds = {isinstance(label, (str, bytes)) for label in labels.flat}
+        labels = np.array(labels.tolist()) if len(kinds) < 2 else labels
+    if labels.ndim == 2 and labels.shape[1] == 1:
+        labels = labels[:, 0]
+    if labels.ndim != 1:
+        raise MetaFunError(f"{name} has shape {labels.shape}; it must hold one label a row")
+    whole = labels.dtype.kind == "f" and np.all(np.isfinite(labels) & (labels == labels.round()))
+    if not whole and labels.dtype.kind not in "biuSU":
+        raise MetaFunError(f"{name} must be all text or all whole numbers, with none missing")
+    return np.char.decode(labels) if labels.dtype.kind == "S" else labels

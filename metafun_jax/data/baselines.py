@@ -1,0 +1,65 @@
+"""Simple rules to score beside a model, so that users see whether meta-learning helped."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Shaped
+
+from metafun_jax.core import Categorical, Gaussian, Prediction, masked_mean, squared_distances
+from metafun_jax.data.episode import Episode
+
+Baseline = Callable[[Episode], Prediction]
+
+_RIDGE_PENALTY = 1.0  # In units of the context's mean squared norm.
+_MEAN_ROWS = 20_000  # Enough to estimate the training mean.
+
+
+def for_classes(x_train: Shaped[np.ndarray, "rows ..."], unit: bool) -> dict[str, Baseline]:
+    """Nearest centroid and ridge, on features centred on the training mean.
+
+    With `unit`, features are first scaled to length 1, as is usual for embeddings.
+    """
+
+    def flat(x: Array | np.ndarray) -> Array | np.ndarray:
+        x = x.reshape(len(x), -1).astype(np.float32)
+        return x / (((x**2).sum(-1, keepdims=True)) ** 0.5 + 1e-12) if unit else x
+
+    mean = flat(x_train[:: len(x_train) // _MEAN_ROWS + 1]).mean(0, keepdims=True)
+
+    def on_features(rule: Callable[[Array, Array, Array], Array]) -> Baseline:
+        def baseline(episode: Episode) -> Categorical:
+            assert episode.class_mask is not None
+            real = episode.context_mask[:, None]
+            context = jnp.where(real, flat(episode.x_context) - mean, 0)
+            one_hot = jax.nn.one_hot(episode.y_context, len(episode.class_mask)) * real
+            scores = rule(context, one_hot, jnp.asarray(flat(episode.x_target) - mean))
+            return Categorical.masked(scores, episode.class_mask)
+
+        return baseline
+
+    return {"nearest_centroid": on_features(_nearest_centroid), "ridge": on_features(_ridge)}
+
+
+def context_mean(episode: Episode) -> Gaussian:
+    mean = masked_mean(episode.y_context, episode.context_mask)
+    return Gaussian(jnp.broadcast_to(mean, episode.y_target.shape))
+
+
+def exact_posterior(episode: Episode) -> Gaussian:
+    assert episode.posterior is not None
+    return episode.posterior
+
+
+def _nearest_centroid(
+    x: Float[Array, "context d"], y: Float[Array, "context ways"], targets: Float[Array, "n d"]
+) -> Float[Array, "n ways"]:
+    return -squared_distances(targets, y.T @ x / jnp.maximum(y.sum(0), 1)[:, None])
+
+
+def _ridge(
+    x: Float[Array, "context d"], y: Float[Array, "context ways"], targets: Float[Array, "n d"]
+) -> Float[Array, "n ways"]:
+    penalty = _RIDGE_PENALTY * jnp.sum(x**2) / y.sum() + 1e-12
+    return targets @ (x.T @ jnp.linalg.solve(x @ x.T + penalty * jnp.eye(len(x)), y))

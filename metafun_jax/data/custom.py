@@ -1,0 +1,116 @@
+"""Episodes from the user's own function, written in JAX or in NumPy."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from metafun_jax.config import DataConfig, Task
+from metafun_jax.data.dataset import Dataset, Spec, fingerprint
+from metafun_jax.data.episode import Episode
+from metafun_jax.data.samplers import FunctionSampler, HostSampler, first_episodes
+from metafun_jax.data.scaling import Scaling
+from metafun_jax.errors import MetaFunError
+
+_PROBE = 256  # Episodes from which the spec is learned.
+
+
+@dataclasses.dataclass(frozen=True)
+class numpy_episodes:
+    """Marks `function(rng, split) -> Episode` as NumPy code, to be run on the host.
+
+    `rng` is a `numpy.random.Generator`. Episodes may differ in size.
+    """
+
+    function: Callable[[np.random.Generator, str], Episode]
+
+
+EpisodeFunction = Callable[[PRNGKeyArray, str], Episode] | numpy_episodes
+
+
+def load(config: DataConfig, spec: Spec | None, function: EpisodeFunction) -> Dataset:
+    def sampler_of(split: str, x: Scaling | None, y: Scaling | None) -> Any:
+        if not isinstance(function, numpy_episodes):
+            return FunctionSampler(
+                lambda key: _complete(function(key, split), config.task, jnp).scaled(x, y)
+            )
+
+        def batch(keys: PRNGKeyArray) -> Episode:
+            generators = map(np.random.default_rng, np.asarray(jax.random.key_data(keys)))
+            episodes = (
+                _complete(function.function(rng, split), config.task, np) for rng in generators
+            )
+            return _stack([episode.scaled(x, y) for episode in episodes])
+
+        return HostSampler(batch)
+
+    try:
+        probe = first_episodes(sampler_of("train", None, None), _PROBE)
+    except jax.errors.JAXTypeError as error:
+        raise MetaFunError(
+            "episode_fn cannot be compiled; wrap NumPy code in metafun_jax.numpy_episodes"
+        ) from error
+    if all((leaf == leaf[:1]).all() for leaf in jax.tree.leaves(probe)):
+        raise MetaFunError(
+            "episode_fn gives the same episode every time; draw from the key that it is passed, "
+            "or wrap NumPy code in metafun_jax.numpy_episodes"
+        )
+    known = spec or _spec(probe, config)
+
+    def sampler(split: str, sizes: DataConfig) -> Any:
+        return sampler_of(split, known.x_scaling, known.y_scaling)
+
+    # Values would differ by rounding from one device to another; the form does not.
+    form = np.array([*probe.x_context.shape[2:], *probe.y_context.shape[2:]])
+    return Dataset(known, sampler, fingerprint(form), summary=("episodes from episode_fn",))
+
+
+def _spec(probe: Episode, config: DataConfig) -> Spec:
+    shape = probe.x_context.shape[2:]
+    if config.task == "classification":
+        return Spec(config.task, shape)
+    x, y = (np.asarray(values[probe.target_mask]) for values in (probe.x_target, probe.y_target))
+    if not config.standardize:
+        return Spec(config.task, shape, y.shape[-1])
+    x_scaling = Scaling.fit(x) if len(shape) == 1 else None
+    return Spec(config.task, shape, y.shape[-1], x_scaling, Scaling.fit(y))
+
+
+def _complete(episode: Episode, task: Task, xp: Any) -> Episode:
+    """Checks one episode's shapes, and fills in the masks that it leaves out."""
+    if not isinstance(episode, Episode):
+        raise MetaFunError("episode_fn must return a metafun_jax.Episode")
+    y_ndim, y_form = (2, "(points, outputs)") if task == "regression" else (1, "(points,)")
+    for name in ("context", "target"):
+        x, y = getattr(episode, f"x_{name}"), getattr(episode, f"y_{name}")
+        if x.ndim < 2 or y.ndim != y_ndim or len(x) != len(y):
+            raise MetaFunError(
+                f"episode_fn gave x_{name} {x.shape} and y_{name} {y.shape}; for {task} they "
+                f"are (points, inputs) and {y_form}"
+            )
+        if getattr(episode, f"{name}_mask") is None:
+            episode = episode._replace(**{f"{name}_mask": xp.ones(len(x), bool)})
+    if task == "classification" and episode.class_mask is None:
+        raise MetaFunError("episode_fn must give a class_mask, such as np.ones(ways, bool)")
+    return episode
+
+
+def _stack(episodes: list[Episode]) -> Episode:
+    """A batch. Sizes are padded to a power of two, so few shapes need compiling."""
+
+    def stack(*leaves: np.ndarray) -> np.ndarray:
+        first = np.asarray(leaves[0])
+        dtype = jax.dtypes.canonicalize_dtype(first.dtype)
+        if not first.ndim:
+            return np.array(leaves, dtype)
+        size = 1 << max(max(map(len, leaves)) - 1, 0).bit_length()
+        batch = np.zeros((len(leaves), size, *first.shape[1:]), dtype)
+        for row, leaf in zip(batch, leaves, strict=True):
+            row[: len(leaf)] = leaf
+        return batch
+
+    return jax.tree.map(stack, *episodes)

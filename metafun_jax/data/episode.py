@@ -1,0 +1,53 @@
+"""One task's context and targets, padded to a fixed size."""
+
+from typing import NamedTuple
+
+from jaxtyping import Array, Bool, Float, Int, Shaped
+
+from metafun_jax.core import Context, Gaussian, zero_padding
+from metafun_jax.data.scaling import Scaling
+
+
+class Episode(NamedTuple):
+    """An episode, or a batch of them. `Context` describes the labels and the masks."""
+
+    x_context: Shaped[Array, "*batch context inputs"]
+    y_context: Float[Array, "*batch context outputs"] | Int[Array, "*batch context"]
+    x_target: Shaped[Array, "*batch targets inputs"]
+    y_target: Float[Array, "*batch targets outputs"] | Int[Array, "*batch targets"]
+    context_mask: Bool[Array, "*batch context"] = None  # type: ignore[assignment]
+    target_mask: Bool[Array, "*batch targets"] = None  # type: ignore[assignment]
+    class_mask: Bool[Array, "*batch ways"] | None = None
+    # Which of a finite set of tasks this is. Intervals then count tasks, not episodes.
+    task: Int[Array, "*batch"] | None = None
+    # The best possible prediction at the targets, where it is known.
+    posterior: Gaussian | None = None
+
+    @property
+    def context(self) -> Context:
+        return Context(self.x_context, self.y_context, self.context_mask, self.class_mask)
+
+    def cleaned(self) -> "Episode":
+        """The same with zeros in the padding."""
+        return self._replace(
+            x_context=zero_padding(self.x_context, self.context_mask),
+            y_context=zero_padding(self.y_context, self.context_mask),
+            x_target=zero_padding(self.x_target, self.target_mask),
+            y_target=zero_padding(self.y_target, self.target_mask),
+        )
+
+    def scaled(self, x: Scaling | None, y: Scaling | None) -> "Episode":
+        """One episode in standardised units."""
+        episode = self
+        if x is not None:
+            episode = episode._replace(
+                x_context=x.apply(self.x_context), x_target=x.apply(self.x_target)
+            )
+        if y is not None:
+            episode = episode._replace(
+                y_context=y.apply(self.y_context), y_target=y.apply(self.y_target)
+            )
+            if self.posterior is not None:
+                mean, std = self.posterior
+                episode = episode._replace(posterior=Gaussian(y.apply(mean), std / y.scale[None]))
+        return episode

@@ -1,0 +1,111 @@
+"""Feature files: an .npz with `x` and `y`, or a folder of train.npz, val.npz and test.npz."""
+
+import zipfile
+import zlib
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Shaped
+
+from metafun_jax.config import DataConfig
+from metafun_jax.data.arrays import class_labels, numbers
+from metafun_jax.data.classes import class_dataset
+from metafun_jax.data.dataset import Dataset, Spec
+from metafun_jax.data.splits import SPLITS
+from metafun_jax.errors import MetaFunError
+
+_LARGEST = 1e15  # Sums of squares of larger features overflow float32.
+
+
+class Features(NamedTuple):
+    path: Path
+    x: Float[np.ndarray, "rows features"]
+    y: Shaped[np.ndarray, " rows"] | None = None
+    names: Shaped[np.ndarray, " rows"] | None = None
+    encoder: str | None = None
+
+
+def load(config: DataConfig, spec: Spec | None) -> Dataset:
+    path = Path(config.data)
+    if not path.is_dir():
+        return feature_dataset({None: read_features(path)}, config, spec)
+    found = {file.stem.lower(): file for file in path.glob("*.npz")}
+    if "train" not in found and spec is None:
+        raise MetaFunError(f"{path} has no train.npz; give --data one file to split it by class")
+    files = {split: read_features(found[split]) for split in SPLITS if split in found}
+    if not files:
+        raise MetaFunError(f"{path} has none of train.npz, val.npz and test.npz")
+    return feature_dataset(dict(files.items()), config, spec)
+
+
+def read_features(path: Path) -> Features:
+    try:
+        with zipfile.ZipFile(path), np.load(path) as file:
+            arrays = {name: file[name] for name in ("x", "y", "names", "encoder") if name in file}
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise MetaFunError(f"{path} is not a whole .npz file ({error}); save it again") from None
+    except ValueError as error:
+        raise MetaFunError(
+            f"{path} must hold plain arrays, such as np.array(labels, dtype=str): {error}"
+        ) from None
+    if "x" not in arrays:
+        raise MetaFunError(
+            f"{path} has no array named x; save it with np.savez(path, x=..., y=...)"
+        )
+    encoder = str(arrays["encoder"]) if "encoder" in arrays else None
+    return checked(Features(path, arrays["x"], arrays.get("y"), arrays.get("names"), encoder))
+
+
+def checked(features: Features) -> Features:
+    path, x, y, names, _ = features
+    x = numbers(x, f"x of {path}")
+    if not len(x):
+        raise MetaFunError(f"{path} has no rows")
+    if max(float(x.max()), -float(x.min())) > _LARGEST:
+        raise MetaFunError(f"x of {path} has values beyond {_LARGEST:g}; scale them down")
+    y = None if y is None else class_labels(y, f"y of {path}")
+    for name, column in (("y", y), ("names", names)):
+        if column is not None and column.shape != (len(x),):
+            raise MetaFunError(f"{path} has {len(x):,} rows of x, but {name} is {column.shape}")
+    return features._replace(x=x.astype(np.float32, copy=False), y=y)
+
+
+def check_against(spec: Spec, features: Features) -> None:
+    """Refuses features that a model with this spec cannot read."""
+    if features.x.shape[1:] != spec.x_shape:
+        raise MetaFunError(
+            f"{features.path} has {features.x.shape[1]} features a row, but the model reads "
+            f"{spec.x_shape}"
+        )
+    encoder = spec.format.get("encoder")
+    if encoder and features.encoder and features.encoder != encoder:
+        raise MetaFunError(
+            f"{features.path} was made by {features.encoder}, but the model reads features of "
+            f"{encoder}; embed it again with --encoder={encoder}"
+        )
+
+
+def labels_of(features: Features) -> Shaped[np.ndarray, " rows"]:
+    if features.y is None:
+        raise MetaFunError(f"{features.path} has no array named y; its rows need labels")
+    return features.y
+
+
+def feature_dataset(
+    files: dict[str | None, Features], config: DataConfig, spec: Spec | None
+) -> Dataset:
+    """From each split's features or, under the key None, features still to be split."""
+    parts = list(files.values())
+    encoder = next((part.encoder for part in parts if part.encoder), None)
+    spec = spec or Spec(
+        "classification", parts[0].x.shape[1:], format={"kind": "arrays", "encoder": encoder}
+    )
+    for part in parts:
+        check_against(spec, part)
+    x = np.concatenate([part.x for part in parts])
+    labels = np.concatenate([labels_of(part) for part in parts])
+    split = None
+    if None not in files:
+        split = np.repeat([SPLITS.index(name) for name in files], [len(part.x) for part in parts])
+    return class_dataset(x, labels, split, config, spec)

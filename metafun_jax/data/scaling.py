@@ -1,0 +1,32 @@
+"""Standardisation, learned from the training split."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+
+class Scaling(NamedTuple):
+    """A shift and a scale for each column. On NumPy arrays it works in float64."""
+
+    shift: Any
+    scale: Any
+
+    @classmethod
+    def fit(cls, values: Float[np.ndarray, "rows columns"]) -> "Scaling":
+        values = np.asarray(values, np.float64)
+        # Dividing by the magnitude first keeps the squares of huge and tiny values in range.
+        magnitude = np.abs(values).max(0)
+        magnitude[magnitude == 0] = 1
+        unit = values / magnitude
+        spread = np.where(np.ptp(unit, axis=0) > 0, unit.std(0), 1)
+        return cls(unit.mean(0) * magnitude, spread * magnitude)
+
+    def apply(self, values: Any) -> Any:
+        """Standardises (points, columns)."""
+        return (values - self.shift[None]) / self.scale[None]
+
+    def restore(self, mean: Any, std: Any) -> tuple[Any, Any]:
+        """A (points, columns) mean and its std, or None, in the original units."""
+        scale = self.scale[None]
+        return mean * scale + self.shift[None], None if std is None else std * scale

@@ -1,0 +1,51 @@
+"""The tables of data sources and input formats. A module is imported only when it is used."""
+
+import importlib
+from typing import Any
+
+import numpy as np
+
+from metafun_jax.config import DataConfig
+from metafun_jax.data import custom
+from metafun_jax.data.dataset import Dataset, Spec
+from metafun_jax.errors import MetaFunError
+
+# Modules with `load(config, spec) -> Dataset`. Given a spec, they preprocess as it says.
+SOURCES = {
+    "sinusoid": "generated",
+    "gp": "generated",
+    "features": "features",
+    "leo": "leo",
+    "table": "tables.source",
+    "images": "images.folders",
+    "omniglot": "images.omniglot",
+    "tfds": "tfds",
+}
+
+# Modules with `encode_inputs(spec, x, name) -> array`, from users' inputs to unscaled arrays.
+FORMATS = {"arrays": "arrays", "table": "tables.encoding", "images": "images.pixels"}
+
+
+def load_dataset(
+    config: DataConfig, spec: Spec | None = None, episode_fn: custom.EpisodeFunction | None = None
+) -> Dataset:
+    """Reads the data. Given a trained model's `spec`, it keeps that preprocessing."""
+    if (config.source == "custom") != (episode_fn is not None):
+        raise MetaFunError(
+            "an episode_fn, passed in Python, goes with data='custom:regression' or "
+            f"'custom:classification'; here data is {config.data!r} and episode_fn is "
+            + ("given" if episode_fn else "missing")
+        )
+    if spec is not None and spec.task != config.task:
+        raise MetaFunError(f"{config.data} is for {config.task}, but the model for {spec.task}")
+    if episode_fn is not None:
+        return custom.load(config, spec, episode_fn)
+    return _module(SOURCES[config.source]).load(config, spec)
+
+
+def encode_inputs(spec: Spec, x: Any, name: str) -> np.ndarray:
+    return _module(FORMATS[spec.format["kind"]]).encode_inputs(spec, x, name)
+
+
+def _module(name: str) -> Any:
+    return importlib.import_module(f"metafun_jax.data.{name}")
