@@ -1,0 +1,97 @@
+"""Decoders: from r(x) to raw outputs. These are logits, or means followed by raw stds."""
+
+import itertools
+import math
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from metafun_jax.layers.encoder import Representation
+from metafun_jax.layers.mlp import MLP, dense, dropout
+
+
+class ConditionedDecoder(nnx.Module):
+    """An MLP of x, and of any density features, whose every layer also reads r."""
+
+    def __init__(self, in_dim: int, repr_dim: int, widths: list[int], *, rngs: nnx.Rngs):
+        sizes = itertools.pairwise((in_dim, *widths))
+        self.layers = nnx.List([dense(before + repr_dim, after, rngs) for before, after in sizes])
+
+    def __call__(self, representation: Representation) -> Float[Array, "points raw"]:
+        r = representation.value()
+        hidden = self.layers[0](jnp.concatenate([r, representation.x, representation.density], -1))
+        for layer in self.layers[1:]:
+            hidden = layer(jnp.concatenate([jax.nn.relu(hidden), r], -1))
+        return hidden
+
+
+class HypernetworkDecoder(nnx.Module):
+    """An MLP of r(x) gives the weights of a predictor, of the given widths, that reads x."""
+
+    def __init__(
+        self, x_dim: int, repr_dim: int, hidden: list[int], widths: list[int], *, rngs: nnx.Rngs
+    ):
+        self.sizes = tuple(itertools.pairwise((x_dim, *widths)))
+        count = sum((before + 1) * after for before, after in self.sizes)
+        self.mlp = MLP(repr_dim, [*hidden, count], rngs=rngs)
+
+    def __call__(self, representation: Representation) -> Float[Array, "points raw"]:
+        ends = list(itertools.accumulate((before + 1) * after for before, after in self.sizes))
+        layers = jnp.split(self.mlp(representation.value()), ends[:-1], axis=-1)
+        hidden = representation.x
+        for index, (weights, (before, after)) in enumerate(zip(layers, self.sizes, strict=True)):
+            # The matrix comes row by row and then the bias, which is the row of a constant input.
+            inputs = jnp.pad(
+                jax.nn.relu(hidden) if index else hidden, ((0, 0), (0, 1)), constant_values=1
+            )
+            hidden = jnp.einsum("pi,pio->po", inputs, weights.reshape(-1, before + 1, after))
+        return hidden
+
+
+class IdentityDecoder(nnx.Module):
+    """r(x) is the prediction itself. For classes it has one channel each."""
+
+    def __call__(self, representation: Representation, *unused: Array | None) -> Array:
+        r = representation.value()
+        return r[..., 0] if r.ndim == 3 else r
+
+
+class LinearWeightsDecoder(nnx.Module):
+    """r_c(x) gives the mean and the spread of a weight vector w_c, and logit_c = x . w_c.
+
+    The weights themselves are never formed. With a key, x gets dropout and w_c Gaussian noise,
+    which reaches the logit as a single Gaussian.
+    """
+
+    def __init__(self, x_dim: int, repr_dim: int, dropout: float, *, rngs: nnx.Rngs):
+        self.layer = dense(repr_dim, 2 * x_dim, rngs)
+        self.dropout = dropout
+
+    def __call__(
+        self,
+        representation: Representation,
+        class_mask: Bool[Array, " ways"],
+        key: PRNGKeyArray | None,
+    ) -> Float[Array, "points ways"]:
+        assert self.layer.bias is not None
+        mean_kernel, spread_kernel = jnp.split(self.layer.kernel[...], 2, axis=1)
+        mean_bias, spread_bias = jnp.split(self.layer.bias[...], 2)
+        x = representation.x
+        if key is not None:
+            key, dropout_key = jax.random.split(key)
+            x = dropout(x, self.dropout, dropout_key)
+        logits = jnp.sum((x @ mean_kernel.T)[:, None] * representation.value(), -1)
+        logits += (x @ mean_bias)[:, None]
+        if key is None:
+            return logits
+
+        spread = representation.times(spread_kernel) + spread_bias[None, None]
+        offset = jnp.sqrt(2 / (math.prod(x.shape[1:]) + class_mask.sum()))
+        std = jnp.maximum(jnp.exp(spread) - 1 + offset, 1e-10)
+        variance = jnp.sum((x[:, None] * std) ** 2, -1)
+        # Padding has no variance, and the square root has no gradient at 0.
+        return logits + jnp.sqrt(jnp.maximum(variance, 1e-30)) * jax.random.normal(
+            key, logits.shape
+        )

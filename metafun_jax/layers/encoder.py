@@ -1,0 +1,139 @@
+"""The functional encoder: from a context to a function r(x)."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+
+from metafun_jax.core import Context, Pool, Prediction, iterate, masked_mean, represent
+from metafun_jax.errors import MetaFunError
+from metafun_jax.layers.initial import ZeroInitial
+from metafun_jax.layers.learner import Learner
+from metafun_jax.layers.mlp import MLP
+from metafun_jax.layers.pooling import KernelPooling, Pooling
+from metafun_jax.layers.updates import Local, RegressionUpdate, Update
+
+Initial = Callable[[Array, PRNGKeyArray | None], Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Representation:
+    """r at some points `x`, not yet pooled, so that a decoder can take the cheapest way to it."""
+
+    x: Float[Array, "points inputs"]
+    density: Float[Array, "points features"]
+    initial: Float[Array, "#points ... channels"]
+    # The context's share of r, or None if `initial` is all of it.
+    pooled: tuple[Pool, Array, Array] | None = None
+    pool_commutes: bool = False
+
+    def value(self) -> Float[Array, "points ... channels"]:
+        if self.pooled is None:
+            return self.initial
+        pool, total, step_size = self.pooled
+        return represent(pool, self.initial, total, step_size)
+
+    def times(self, matrix: Float[Array, "channels width"]) -> Float[Array, "points ... width"]:
+        """r @ matrix. Where it can, this multiplies the context's few rows and pools the result."""
+        if self.pooled is None or not self.pool_commutes:
+            return self.value() @ matrix
+        pool, total, step_size = self.pooled
+        return self.initial @ matrix - pool(step_size * total @ matrix)
+
+
+class FunctionalEncoder(Learner):
+    """Iterates a local `update` and a functional `pooling` from an `initial` representation.
+
+    It predicts r(x): (..., targets, channels), or (..., targets, ways, channels) for classes.
+
+    >>> encoder = FunctionalEncoder.create(x_dim=2, y_dim=1, repr_dim=32, rngs=nnx.Rngs(0))
+    >>> encoder(jnp.ones((8, 5, 2)), jnp.ones((8, 5, 1)), jnp.ones((8, 7, 2))).shape
+    (8, 7, 32)
+    """
+
+    def __init__(
+        self,
+        initial: Initial,
+        update: Update,
+        pooling: Pooling,
+        *,
+        num_iters: int,
+        step_size: float = 0.1,
+        remat: bool = False,
+    ):
+        self.initial = initial
+        self.update = update
+        self.pooling = pooling
+        self.step_size = nnx.Param(jnp.asarray(step_size, jnp.float32))
+        self.num_iters = num_iters
+        self.remat = remat
+
+    @classmethod
+    def create(
+        cls, x_dim: int, y_dim: int, repr_dim: int = 64, *, num_iters: int = 4, rngs: nnx.Rngs
+    ) -> "FunctionalEncoder":
+        """An encoder for real-valued outputs, with ready-made parts."""
+        pooling = KernelPooling()
+        inputs = repr_dim + y_dim + x_dim + pooling.density_dim
+        update = RegressionUpdate(MLP(inputs, [repr_dim] * 3, activation=jax.nn.silu, rngs=rngs))
+        return cls(ZeroInitial(repr_dim), update, pooling, num_iters=num_iters)
+
+    def adapt_task(
+        self,
+        context: Context,
+        num_iters: int,
+        history: bool,
+        key: PRNGKeyArray | None,
+        decode: Callable[[Representation], Prediction] | None = None,
+        loss: Callable[[Any, Array], Array] = lambda prediction, y: prediction.loss(y),
+    ) -> tuple[PyTree, Array]:
+        """`decode` and the pointwise `loss` serve updates that look at the current prediction."""
+        embedded = self.pooling.embed(context.x)
+        keys = self.pooling.keys(embedded)
+        pool, density = self.pooling.operator(embedded, keys, context.mask)
+
+        def decode_context(r: Array) -> Prediction:
+            if decode is None:
+                raise MetaFunError("this update needs a decoder: use it in a complete model")
+            return decode(Representation(context.x, density, local.expand(r)))
+
+        def context_loss(r: Array) -> Array:
+            return masked_mean(loss(decode_context(r), context.y), context.mask)
+
+        local = Local(context, density, decode_context, context_loss)
+        total = iterate(
+            lambda r: self.update(r, local),
+            pool,
+            self._initial(context.x, context.class_mask is not None, key),
+            self.step_size[...],
+            num_iters,
+            history=history,
+            remat=self.remat,
+        )
+        return (keys, context.mask), total
+
+    def representation(
+        self, memory: PyTree, total: Array, x: Array, key: PRNGKeyArray | None
+    ) -> Representation:
+        keys, mask = memory
+        pool, density = self.pooling.operator(self.pooling.embed(x), keys, mask)
+        return Representation(
+            x,
+            density,
+            self._initial(x, total.ndim == 3, key),
+            (pool, total, self.step_size[...]),
+            pool_commutes=self.pooling.heads == 1,
+        )
+
+    def predict_task(
+        self, memory: PyTree, adapted: Array, x: Array, key: PRNGKeyArray | None
+    ) -> Array:
+        return self.representation(memory, adapted, x, key).value()
+
+    def _initial(self, x: Array, per_class: bool, key: PRNGKeyArray | None) -> Array:
+        initial = self.initial(x, key)
+        return initial[:, None] if per_class else initial

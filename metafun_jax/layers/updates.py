@@ -1,0 +1,92 @@
+"""Local updates: `update(r, local)` gives u at every context point.
+
+r is (points, channels) in regression and (points, ways, channels) in classification. In the first
+iteration, an axis along which r0 does not vary has length 1. u always has the full shape.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from metafun_jax.core import Context, Prediction, masked_mean
+from metafun_jax.layers.mlp import MLP
+
+
+class Local(NamedTuple):
+    """What an update may read besides r. An encoder used alone has no `decode` and no `loss`."""
+
+    context: Context
+    density: Float[Array, "points features"]
+    decode: Callable[[Array], Prediction]
+    loss: Callable[[Array], Float[Array, ""]]
+
+    def expand(self, r: Array) -> Array:
+        """r with its full shape."""
+        classes = () if self.context.class_mask is None else self.context.class_mask.shape
+        return jnp.broadcast_to(r, (*self.context.mask.shape, *classes, r.shape[-1]))
+
+
+Update = Callable[[Array, Local], Array]
+
+
+class RegressionUpdate(nnx.Module):
+    """An MLP of r, y, x and the pooling's density features, if it has any."""
+
+    def __init__(self, mlp: MLP):
+        self.mlp = mlp
+
+    def __call__(
+        self, r: Float[Array, "#points channels"], local: Local
+    ) -> Float[Array, "points channels"]:
+        inputs = [local.expand(r), local.context.y, local.context.x, local.density]
+        return self.mlp(jnp.concatenate(inputs, -1))
+
+
+class ClassificationUpdate(nnx.Module):
+    """u_c = u+(h_c) for a point's own class and u-(h_c) for the others.
+
+    h_c joins m_c = m(r_c) with the mean of m over the classes.
+    """
+
+    def __init__(self, repr_dim: int, hidden_dim: int, num_layers: int, *, rngs: nnx.Rngs):
+        hidden = [hidden_dim] * num_layers
+        self.message = MLP(repr_dim, hidden, rngs=rngs)
+        self.positive = MLP(2 * hidden_dim, [*hidden, repr_dim], rngs=rngs)
+        self.negative = MLP(2 * hidden_dim, [*hidden, repr_dim], rngs=rngs)
+
+    def __call__(
+        self, r: Float[Array, "#points #ways channels"], local: Local
+    ) -> Float[Array, "points ways channels"]:
+        _, labels, _, class_mask = local.context
+        assert class_mask is not None
+        own = jax.nn.one_hot(labels, class_mask.shape[0], dtype=bool)[..., None]
+        messages = self.message(r)
+        if jax.export.is_symbolic_dim(r.shape[1]) or r.shape[1] > 1:
+            mean = masked_mean(messages.swapaxes(0, 1), class_mask)[:, None]
+            own_message = jnp.where(own, messages, 0).sum(1, keepdims=True)
+        else:
+            mean = own_message = messages
+        positive = _of_halves(self.positive, own_message, mean)
+        return jnp.where(own, positive, _of_halves(self.negative, messages, mean))
+
+
+def _of_halves(mlp: MLP, each: Array, shared: Array) -> Array:
+    """mlp(concat(each, shared)), with the shared half multiplied once a point, not once a class."""
+    first = mlp.layers[0]
+    top, bottom = jnp.split(first.kernel[...], 2)
+    return mlp.after_first(each @ top + (shared @ bottom + first.bias[None, None]))
+
+
+class GradientUpdate(nnx.Module):
+    """A learned scale times the gradient of the mean context loss."""
+
+    def __init__(self, repr_dim: int):
+        self.scale = nnx.Param(jnp.ones(repr_dim))
+
+    def __call__(self, r: Array, local: Local) -> Array:
+        gradient = jax.grad(local.loss)(local.expand(r))
+        return jnp.broadcast_to(self.scale[...], gradient.shape) * gradient

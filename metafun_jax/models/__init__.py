@@ -1,0 +1,6 @@
+"""MetaFun and the baselines. Each is a `Model`: `adapt`, `predict` and a training `loss`."""
+
+from metafun_jax.models.base import Model
+from metafun_jax.models.metafun import MetaFunClassifier, MetaFunRegressor
+
+__all__ = ["MetaFunClassifier", "MetaFunRegressor", "Model"]

@@ -1,0 +1,45 @@
+"""What the trainer and the predictor ask of a model."""
+
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from metafun_jax.core import masked_mean
+from metafun_jax.data.episode import Episode
+from metafun_jax.layers.learner import Learner, map_tasks
+from metafun_jax.layers.mlp import split_key
+
+
+class Statistic(nnx.Variable):
+    """A value that is stored with a model but not trained."""
+
+
+class Model(Learner):
+    """A `Learner` that predicts a `Gaussian` or a `Categorical`, and has a training loss."""
+
+    def task_loss(self, episode: Episode, key: PRNGKeyArray | None) -> Float[Array, ""]:
+        """The loss of one episode whose padding is zero. By default, the mean over its targets."""
+        adapt_key, predict_key = split_key(key, 2)
+        state = self.adapt(episode.context, key=adapt_key)
+        prediction = self.predict(state, episode.x_target, key=predict_key)
+        return masked_mean(prediction.loss(episode.y_target), episode.target_mask)
+
+    def penalty(self) -> Float[Array, ""] | float:
+        """The part of the loss that depends on the weights alone."""
+        return 0.0
+
+    def fit_statistics(
+        self, x: Float[np.ndarray, "rows inputs"], labels: Int[np.ndarray, " rows"]
+    ) -> None:
+        """Called once before a classifier is trained on features, with the training split."""
+
+    def loss(
+        self,
+        episodes: Episode,
+        key: PRNGKeyArray | None = None,
+        episode_mask: Bool[Array, "*batch"] | None = None,
+    ) -> Float[Array, ""]:
+        """The mean loss over any batch axes, plus the penalty. A `key` turns on training noise."""
+        episodes = episodes.cleaned()
+        losses = map_tasks(self.task_loss, episodes.context_mask.shape[:-1], episodes, key)
+        return losses.mean(where=episode_mask) + self.penalty()

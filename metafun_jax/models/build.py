@@ -1,0 +1,28 @@
+"""From a configuration and the form of the data to a model."""
+
+from collections.abc import Callable
+from typing import Any
+
+from flax import nnx
+
+from metafun_jax.config import Config, Task
+from metafun_jax.data.dataset import Spec
+from metafun_jax.models.base import Model
+from metafun_jax.models.metafun import MetaFunClassifier, MetaFunRegressor
+
+# Called with the model's config dataclass, the data's spec and the random streams.
+ModelFactory = Callable[[Any, Spec, nnx.Rngs], Model]
+
+# Regressors take (x_dim, y_dim, config, rngs=), and classifiers (x_dim, config, rngs=).
+MODELS: dict[str, dict[Task, Callable[..., Model]]] = {
+    "metafun": {"regression": MetaFunRegressor, "classification": MetaFunClassifier},
+}
+
+
+def build_model(config: Config, spec: Spec, factory: ModelFactory | None = None) -> Model:
+    """The model as it is trained: it reads and predicts standardised values."""
+    rngs = nnx.Rngs(config.training.seed)
+    if factory is not None:
+        return factory(config.model, spec, rngs)
+    dims = (spec.x_dim, spec.y_dim) if config.task == "regression" else (spec.x_dim,)
+    return MODELS[config.model_name][config.task](*dims, config.model, rngs=rngs)

@@ -1,0 +1,39 @@
+"""A model as a structure and a flat dictionary of arrays, which is cheap to pass to `jax.jit`."""
+
+from collections.abc import Mapping
+
+import jax
+from flax import nnx
+from jaxtyping import Array
+
+from metafun_jax.models.base import Model
+
+Weights = dict[str, Array]
+
+
+class Structure:
+    """All of a model but its arrays. Call it with weights to get the model."""
+
+    def __init__(self, model: Model):
+        self._graph, state = nnx.split(model)
+        self._tree = jax.tree.structure(state)
+        self.shapes = {
+            name: jax.ShapeDtypeStruct(array.shape, array.dtype)
+            for name, array in weights_of(model).items()
+        }
+        self.trainable = tuple(_named(nnx.state(model, nnx.Param)))
+
+    def __call__(self, weights: Mapping[str, Array]) -> Model:
+        return nnx.merge(self._graph, self._tree.unflatten(weights[name] for name in self.shapes))
+
+
+def weights_of(model: Model) -> Weights:
+    return _named(nnx.state(model))
+
+
+def _named(state: nnx.State) -> Weights:
+    leaves = jax.tree.leaves_with_path(state)
+    return {
+        jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value"): leaf
+        for path, leaf in leaves
+    }
