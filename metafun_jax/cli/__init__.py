@@ -1,0 +1,1 @@
+"""The `metafun` command. Each command module has OPTIONS and `run`, and imports JAX late."""

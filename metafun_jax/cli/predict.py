@@ -1,0 +1,48 @@
+"""Predict unlabelled targets from a labelled context, in the form the model was trained on."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from metafun_jax.cli.flags import require
+from metafun_jax.config.data import TABLE_SUFFIXES
+from metafun_jax.config.options import Options, option
+from metafun_jax.console import say
+from metafun_jax.errors import MetaFunError
+
+
+@dataclasses.dataclass(frozen=True)
+class Predict(Options):
+    """Prediction."""
+
+    workdir: str = option("", "Run directory.")
+    context: str = option("", "Labelled examples: a table, an .npz file or a folder of images.")
+    target: str = option("", "What to predict, in the same form. It needs no labels.")
+    output: str = option("", "Table to write: .csv, .tsv or .parquet.")
+    num_iters: int | None = option(None, "Iterations T. Defaults to the run's.", at_least=0)
+
+
+OPTIONS = (Predict,)
+
+
+def run(options: dict[str, Any]) -> None:
+    require(options, "workdir", "context", "target", "output")
+    config = Predict(**options)
+    context, target, output = (
+        Path(name).expanduser() for name in (config.context, config.target, config.output)
+    )
+    if output.suffix.lower() not in TABLE_SUFFIXES or not output.parent.is_dir():
+        raise MetaFunError(
+            f"--output={output} must be a .csv, .tsv or .parquet in an existing folder"
+        )
+    for flag, path in (("context", context), ("target", target)):
+        if not path.exists():
+            raise MetaFunError(f"--{flag}={path} does not exist")
+        if output.exists() and output.samefile(path):
+            raise MetaFunError(f"--output would overwrite --{flag}; choose another file")
+    from metafun_jax.predictor import files, load, tables
+
+    predictor = load(config.workdir)
+    reader = tables if predictor.spec.format["kind"] == "table" else files
+    count = reader.predict_files(predictor, context, target, output, config.num_iters)
+    say(f"Wrote {count:,} predictions to {output}.")

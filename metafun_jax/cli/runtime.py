@@ -1,0 +1,53 @@
+"""Process-wide settings that suit a command, and that a library must not impose."""
+
+import dataclasses
+import logging
+import os
+
+import platformdirs
+
+from metafun_jax.config.options import Options, option
+from metafun_jax.errors import MetaFunError
+
+
+def prepare() -> None:
+    """Keeps compiled programs between commands. JAX reads these when it is imported."""
+    # Whoever can write to this cache can run code, so it is private to the user.
+    cache = platformdirs.user_cache_path("metafun-jax") / "compiled"
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        try:
+            cache.mkdir(mode=0o700, parents=True, exist_ok=True)
+            os.environ["JAX_COMPILATION_CACHE_DIR"] = str(cache)
+        except OSError:
+            pass  # A job with no writable home only compiles again.
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    # Orbax logs a traceback for each failure that it also raises.
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
+
+
+@dataclasses.dataclass(frozen=True)
+class Cluster(Options):
+    """Several hosts."""
+
+    distributed: bool = option(False, "Join a TPU, Slurm or MPI job, which JAX detects.")
+    coordinator: str = option("", "Or join by hand: HOST:PORT of process 0.")
+    num_processes: int = option(1, "Processes in the job, with --coordinator.", at_least=1)
+    process_id: int = option(0, "This process's number, with --coordinator.", at_least=0)
+
+    def join(self) -> None:
+        if self.process_id >= self.num_processes or (
+            self.num_processes > 1 and not self.coordinator
+        ):
+            raise MetaFunError("--num_processes needs --coordinator, and a --process_id below it")
+        import jax
+
+        if self.coordinator:
+            jax.distributed.initialize(
+                self.coordinator,
+                self.num_processes,
+                self.process_id,
+                cluster_detection_method="deactivate",
+                coordinator_bind_address=self.coordinator,
+            )
+        elif self.distributed:
+            jax.distributed.initialize()

@@ -1,0 +1,1 @@
+"""Figures. They take plain arrays and rows, and know nothing of models."""

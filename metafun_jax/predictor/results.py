@@ -1,0 +1,41 @@
+"""Predictions in the user's own units and labels."""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Shaped
+
+from metafun_jax.core import Categorical, Prediction
+from metafun_jax.data.dataset import Spec
+from metafun_jax.errors import MetaFunError
+
+
+class RegressionPrediction(NamedTuple):
+    mean: Float[np.ndarray, "targets outputs"]
+    std: Float[np.ndarray, "targets outputs"] | None
+
+
+class ClassPrediction(NamedTuple):
+    labels: Shaped[np.ndarray, " targets"]
+    probs: Float[np.ndarray, "targets classes"]
+    classes: Shaped[np.ndarray, " classes"]  # The context's labels, sorted: the columns of `probs`.
+
+
+Result = RegressionPrediction | ClassPrediction
+
+
+def to_result(prediction: Prediction, spec: Spec, classes: np.ndarray | None) -> Result:
+    """From the model's output for one task's real targets, as NumPy arrays."""
+    if not all(part is None or np.isfinite(part).all() for part in prediction):
+        raise MetaFunError(
+            "the prediction is not finite: the inputs or outputs are far outside the training "
+            "range, or num_iters is too large for this model"
+        )
+    if isinstance(prediction, Categorical):
+        assert classes is not None
+        logits = np.asarray(prediction.logits[:, : len(classes)])
+        weights = np.exp(logits - logits.max(-1, keepdims=True))
+        probs = weights / weights.sum(-1, keepdims=True)
+        return ClassPrediction(classes[logits.argmax(-1)], probs, classes)
+    mean, std = prediction if spec.y_scaling is None else spec.y_scaling.restore(*prediction)
+    return RegressionPrediction(np.asarray(mean), None if std is None else np.asarray(std))

@@ -1,0 +1,1 @@
+"""Studies that train or score many configurations: iterations, compare and search."""

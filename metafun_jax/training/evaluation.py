@@ -1,0 +1,131 @@
+"""Scoring a trained run."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from metafun_jax.config import DataConfig, EvalConfig, Range
+from metafun_jax.config.options import option_types
+from metafun_jax.data.custom import EpisodeFunction
+from metafun_jax.data.samplers import Sampler
+from metafun_jax.data.sources import load_dataset
+from metafun_jax.errors import MetaFunError
+from metafun_jax.models.build import ModelFactory
+from metafun_jax.runs.directory import Record
+from metafun_jax.runs.trained import TrainedRun, read_weights
+from metafun_jax.training import sharding
+from metafun_jax.training.scoring import MODEL, Scorer, Scores
+from metafun_jax.training.summary import paired_difference, summarise
+
+_TABLE_TARGETS = 1000
+
+
+class Evaluation:
+    """A trained run, and the episodes that `options` choose for it."""
+
+    def __init__(
+        self,
+        workdir: str | os.PathLike[str],
+        options: EvalConfig,
+        model_factory: ModelFactory | None = None,
+        episode_fn: EpisodeFunction | None = None,
+    ):
+        self.options = options
+        self.run = TrainedRun.open(workdir, options.checkpoint, model_factory)
+        record = self.run.record
+        data = dataclasses.replace(record.config.data, data=options.data or record.config.data.data)
+        self.dataset = load_dataset(data, record.spec, episode_fn)
+        unchanged = self.dataset.fingerprint == record.fingerprint
+        if options.data is None and not unchanged:
+            raise MetaFunError(
+                f"{data.data} has changed since training, so its splits may leak; name it with "
+                "--data to score it all the same"
+            )
+        if options.split == "all" and unchanged and data.source not in ("sinusoid", "gp", "custom"):
+            raise MetaFunError("--split=all would score the training data; it is for other --data")
+        self.sizes = episode_sizes(data, record, options)
+        self.sampler = self.dataset.sampler(options.split, self.sizes)
+        self.facts = self.sampler.facts() if isinstance(self.sampler, Sampler) else {}
+        if options.ways and self.facts.get("ways", options.ways) < options.ways:
+            raise MetaFunError(
+                f"the {options.split} split has only {self.facts['ways']} classes; lower --ways"
+            )
+
+    def scorer(self, *, baselines: bool = False, history: bool = False) -> Scorer:
+        return Scorer(
+            self.run.structure,
+            self.sampler,
+            self.options.split,
+            self.options.episodes,
+            baselines=self.dataset.baselines if baselines else None,
+            num_iters=self.options.num_iters,
+            history=history,
+        )
+
+    def scores(
+        self, scorer: Scorer, weights: Mapping[str, np.ndarray] | None = None
+    ) -> dict[str, Scores]:
+        scores = scorer(sharding.put(weights or self.run.weights, sharding.replicated()))
+        if not all(np.isfinite(values).all() for values in scores[MODEL].values()):
+            raise MetaFunError(
+                "the model's predictions are not finite on these episodes; try fewer --num_iters "
+                "or sizes nearer those it was trained on"
+            )
+        return scores
+
+
+def evaluate(
+    workdir: str | os.PathLike[str],
+    *,
+    model_factory: ModelFactory | None = None,
+    episode_fn: EpisodeFunction | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Scores a run, and returns what `metafun eval --json` prints. `options` are its flags."""
+    if unknown := options.keys() - option_types(EvalConfig).keys():
+        raise MetaFunError(f"{', '.join(sorted(unknown))} is not an option of evaluate")
+    evaluation = Evaluation(workdir, EvalConfig(**options), model_factory, episode_fn)
+    run, config = evaluation.run, evaluation.options
+    scorer = evaluation.scorer(baselines=True)
+    others = evaluation.scores(scorer)
+    scores = others.pop(MODEL)
+    if run.record.spec.task == "classification" and config.checkpoint != "initial":
+        initial, _ = read_weights(run.record, "initial")
+        others["starting_rule"] = evaluation.scores(scorer, initial)[MODEL]
+
+    spec, sizes = run.record.spec, evaluation.sizes
+    trained_iters = run.structure(run.weights).num_iters
+    return {
+        **summarise(scores, spec),
+        "episodes": config.episodes,
+        "step": run.step,
+        "split": config.split,
+        "num_iters": trained_iters if config.num_iters is None else config.num_iters,
+        **({} if episode_fn else {"shots": str(sizes.shots)}),
+        **evaluation.facts,
+        "baselines": {
+            name: summarise(other, spec) | paired_difference(scores, other, spec)
+            for name, other in others.items()
+        },
+    }
+
+
+def episode_sizes(data: DataConfig, record: Record, options: EvalConfig) -> DataConfig:
+    """The run's episode sizes, with those of `options` in their place."""
+    given = {
+        name: value
+        for name in ("ways", "shots", "queries")
+        if (value := getattr(options, name)) is not None
+    }
+    if given and data.source == "custom":
+        raise MetaFunError(f"{', '.join(given)} has no effect: episode_fn sets the sizes")
+    if "ways" in given and record.spec.task == "regression":
+        raise MetaFunError("--ways has no effect in regression; remove it")
+    if given:
+        given["max_points"] = 0
+    if data.source == "table" and record.spec.task == "regression":
+        given.setdefault("queries", Range(_TABLE_TARGETS, _TABLE_TARGETS))
+    return dataclasses.replace(data, **given)

@@ -1,0 +1,88 @@
+"""Getting batches of episodes to a compiled function, from the device or from the host."""
+
+import collections
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import ArrayLike, PRNGKeyArray
+
+from metafun_jax.data.episode import Episode
+from metafun_jax.data.samplers import HostSampler, RowSampler, Sampler, first_episodes
+from metafun_jax.errors import MetaFunError
+from metafun_jax.training import sharding
+
+_PREFETCH = 2
+_DEVICE_SHARE = 0.25  # Of a device's memory, for each split's data.
+# Numbers in one episode's inputs, and (point, class) pairs in one episode.
+MAX_EPISODE_SIZE = 2**28
+MAX_EPISODE_PAIRS = 2**25
+
+
+class Feed:
+    """Batch i is the episodes of the keys `keys_of(i)`, wherever they are sampled.
+
+    A compiled function takes an item of `inputs` and calls `episodes` on it.
+    """
+
+    def __init__(
+        self, sampler: Sampler | HostSampler, keys_of: Callable[[ArrayLike], PRNGKeyArray]
+    ):
+        if isinstance(sampler, RowSampler) and sampler.x.nbytes > device_budget():
+            sampler = sampler.on_host()
+        self.on_host = isinstance(sampler, HostSampler)
+        self._sampler = sampler if self.on_host else sharding.put(sampler, sharding.replicated())
+        self._keys_of = keys_of
+
+    def inputs(self, indices: Iterable[int]) -> Iterator[Sampler | Episode]:
+        if not self.on_host:
+            yield from (self._sampler for _ in indices)
+            return
+        keys_of = jax.jit(self._keys_of)
+
+        def draw(index: int) -> Episode:
+            return sharding.put(self._sampler.batch(keys_of(index)), sharding.by_episode())
+
+        with ThreadPoolExecutor(1) as thread:
+            pending = (thread.submit(draw, index) for index in indices)
+            ahead = collections.deque(itertools.islice(pending, _PREFETCH))
+            while ahead:
+                ahead.extend(itertools.islice(pending, 1))
+                yield ahead.popleft().result()
+
+    def episodes(self, item: Sampler | Episode, index: ArrayLike) -> Episode:
+        if isinstance(item, Episode):
+            return item
+        keys = jax.lax.with_sharding_constraint(self._keys_of(index), sharding.by_episode())
+        return jax.lax.with_sharding_constraint(jax.vmap(item.sample)(keys), sharding.by_episode())
+
+
+def device_budget() -> float:
+    """Bytes of data to keep on a device. A CPU reports no limit: its memory is the host's."""
+    memory = jax.local_devices()[0].memory_stats() or {}
+    return _DEVICE_SHARE * memory.get("bytes_limit", float("inf"))
+
+
+def episode_keys(key: PRNGKeyArray, start: ArrayLike, count: int) -> PRNGKeyArray:
+    """Keys that depend on each episode's index alone, not on the batch or the devices."""
+    return jax.vmap(lambda index: jax.random.fold_in(key, index))(start + jnp.arange(count))
+
+
+def episode_shapes(sampler: Sampler | HostSampler) -> Episode:
+    """The shapes in a batch of one episode. An episode too large to hold is refused."""
+    if isinstance(sampler, HostSampler):
+        shapes = first_episodes(sampler, 1)
+    else:
+        shapes = jax.eval_shape(
+            lambda sampler: jax.vmap(sampler.sample)(jax.random.split(jax.random.key(0), 1)),
+            sampler,
+        )
+    points = shapes.context_mask.size + shapes.target_mask.size
+    pairs = points * (1 if shapes.class_mask is None else shapes.class_mask.size)
+    if shapes.x_context.size + shapes.x_target.size > MAX_EPISODE_SIZE or pairs > MAX_EPISODE_PAIRS:
+        raise MetaFunError(
+            f"an episode of {points:,} points is too large; lower --ways, --shots or --queries"
+        )
+    return shapes

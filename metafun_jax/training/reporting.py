@@ -1,0 +1,95 @@
+"""All that a training run shows: its record, metrics, progress bar and plots."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import rich.console
+import rich.progress
+
+from metafun_jax.console import say
+from metafun_jax.data.samplers import HostSampler, Sampler, first_episodes
+from metafun_jax.data.scaling import Scaling
+from metafun_jax.models.weights import Structure
+from metafun_jax.plots.training import plot_fit, plot_learning_curve
+from metafun_jax.runs.checkpoints import Arrays, Progress
+from metafun_jax.runs.directory import FIT, LEARNING_CURVE, Record
+from metafun_jax.runs.files import replacing
+from metafun_jax.runs.metrics import MetricsLog
+from metafun_jax.training import sharding
+
+
+class Reporter:
+    """A context manager. On every process but the writer, it does nothing."""
+
+    def __init__(self, record: Record, progress: Progress):
+        self.record, self.progress = record, progress
+        self.active = sharding.is_writer()
+        console = rich.console.Console(stderr=True)
+        self.bar = rich.progress.Progress(
+            rich.progress.BarColumn(),
+            rich.progress.MofNCompleteColumn(),
+            rich.progress.TimeRemainingColumn(),
+            console=console,
+            transient=True,
+            auto_refresh=False,
+            disable=not (self.active and console.is_terminal),
+        )
+        self.task = self.bar.add_task("", total=progress.steps, completed=progress.step)
+
+    def __enter__(self) -> None:
+        if self.active:
+            self.record.write()
+            self.metrics = MetricsLog(self.record.config.workdir, self.progress.rows)
+            if self.progress.step:
+                say(f"Resuming from step {self.progress.step}.")
+        self.bar.start()
+
+    def __exit__(self, *exception: object) -> None:
+        self.bar.stop()
+        if self.active:
+            self.metrics.close()
+
+    def advance(self) -> None:
+        self.bar.update(self.task, completed=self.progress.step, refresh=True)
+
+    def log(self, row: Mapping[str, Any]) -> None:
+        if not self.active:
+            return
+        self.metrics.append(row)
+        figures = [f"{name} {v:.4g}" for name, v in row.items() if name not in ("step", "seconds")]
+        # A job's log has no bar, so each line gives the time left.
+        if left := self.bar.tasks[0].time_remaining:
+            figures.append(f"{left:.0f} s left")
+        say(f"step {row['step']}/{self.progress.steps}  " + "  ".join(figures))
+
+    def finish(self, structure: Structure, best: Arrays, sampler: Sampler | HostSampler) -> None:
+        if not self.active:
+            return
+        workdir, spec, progress = self.record.config.workdir, self.record.spec, self.progress
+        with replacing(workdir / LEARNING_CURVE) as path:
+            plot_learning_curve(progress.rows, progress.best_step, path)
+        if spec.x_shape == (1,) and spec.y_dim == 1:
+            self._plot_fit(structure, best, sampler)
+        ending = "Finished" if progress.step == progress.steps else "Stopped early"
+        say(f"{ending} at step {progress.step}; kept step {progress.best_step} in {workdir}.")
+
+    def _plot_fit(self, structure: Structure, best: Arrays, sampler: Sampler | HostSampler) -> None:
+        spec, episode = self.record.spec, jax.tree.map(lambda a: a[0], first_episodes(sampler, 1))
+        context = episode.x_context[episode.context_mask], episode.y_context[episode.context_mask]
+        targets = episode.x_target[episode.target_mask], episode.y_target[episode.target_mask]
+        x = np.concatenate([context[0], targets[0]])
+        grid = np.linspace(x.min(), x.max(), 200, dtype=np.float32)[:, None]
+        mean, std = jax.device_get(
+            jax.jit(lambda weights: structure(weights)(*context, grid, history=True))(best)
+        )
+        unscaled = Scaling(np.zeros(1), np.ones(1))
+        x_scaling, y_scaling = spec.x_scaling or unscaled, spec.y_scaling or unscaled
+
+        def restore(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            return x_scaling.restore(x, None)[0][..., 0], y_scaling.restore(y, None)[0][..., 0]
+
+        std = None if std is None else std[..., 0] * y_scaling.scale
+        with replacing(self.record.config.workdir / FIT) as path:
+            plot_fit(*restore(grid, mean), std, restore(*context), restore(*targets), path)

@@ -1,0 +1,104 @@
+"""The compiled training step: sample, differentiate, update."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+
+from metafun_jax.config import TrainingConfig
+from metafun_jax.data.episode import Episode
+from metafun_jax.data.samplers import HostSampler, Sampler
+from metafun_jax.models.weights import Structure, Weights
+from metafun_jax.training import sharding
+from metafun_jax.training.feed import Feed, episode_keys, episode_shapes
+from metafun_jax.training.optimizer import make_optimizer
+
+_EPISODE_STREAM, _NOISE_STREAM = 1, 2
+
+
+class TrainState(NamedTuple):
+    weights: Weights
+    optimizer: optax.OptState
+    step: Int[Array, ""]
+    loss_sum: Float[Array, ""]  # Since the last row of metrics.
+    diverged_at: Int[Array, ""]  # The first step with a non-finite loss or gradient, or 0.
+
+
+class Stepper:
+    """Advances a `TrainState`. All randomness is a function of the seed and the step."""
+
+    def __init__(
+        self,
+        structure: Structure,
+        sampler: Sampler | HostSampler,
+        config: TrainingConfig,
+        cycle_start: int = 0,
+    ):
+        episode_shapes(sampler)
+        self.structure, self.config = structure, config
+        self.optimizer = make_optimizer(config, cycle_start)
+        self.batch_size = sharding.padded_size(config.batch_size)
+        self.feed = Feed(
+            sampler, lambda step: episode_keys(self._key(_EPISODE_STREAM, step), 0, self.batch_size)
+        )
+        # Accelerators gain from many steps a dispatch. On CPU, convolutions crawl inside a loop.
+        self.fused = jax.default_backend() != "cpu" and not self.feed.on_host
+        options = {"donate_argnums": 0, "out_shardings": sharding.replicated()}
+        self.one_step = jax.jit(self._step, **options)
+        self.many_steps = jax.jit(self._steps, **options)
+
+    def start(self, weights: Weights) -> TrainState:
+        params = {name: weights[name] for name in self.structure.trainable}
+        zero = jnp.zeros((), jnp.int32)
+        return TrainState(weights, self.optimizer.init(params), zero, jnp.zeros(()), zero)
+
+    def advance(
+        self, state: TrainState, inputs: Iterator[Sampler | Episode], count: int
+    ) -> TrainState:
+        """Takes `count` steps, on the next of `feed.inputs`. It does not wait for the device."""
+        if self.fused:
+            return self.many_steps(state, next(inputs), sharding.put(count, sharding.replicated()))
+        for item in itertools.islice(inputs, count):
+            state = self.one_step(state, item)
+        return state
+
+    def _key(self, stream: int, step: ArrayLike) -> PRNGKeyArray:
+        return jax.random.fold_in(
+            jax.random.fold_in(jax.random.key(self.config.seed), stream), step
+        )
+
+    def _steps(self, state: TrainState, item: Sampler, count: Int[Array, ""]) -> TrainState:
+        return jax.lax.fori_loop(0, count, lambda _, state: self._step(state, item), state)
+
+    def _step(self, state: TrainState, item: Sampler | Episode) -> TrainState:
+        episodes = self.feed.episodes(item, state.step)
+        real = jnp.arange(self.batch_size) < self.config.batch_size
+
+        def loss_of(params: Weights) -> Array:
+            model = self.structure(state.weights | params)
+            return model.loss(episodes, self._key(_NOISE_STREAM, state.step), real)
+
+        params = {name: state.weights[name] for name in self.structure.trainable}
+        with self._precision():
+            loss, grads = jax.value_and_grad(loss_of)(params)
+        updates, optimizer = self.optimizer.update(grads, state.optimizer, params)
+        step = state.step + 1
+        finite = jnp.isfinite(loss + optax.tree.norm(grads))
+        return TrainState(
+            state.weights | optax.apply_updates(params, updates),
+            optimizer,
+            step,
+            state.loss_sum + loss,
+            jnp.where(finite | (state.diverged_at > 0), state.diverged_at, step),
+        )
+
+    def _precision(self) -> contextlib.AbstractContextManager:
+        """Products that ask for full precision, as distances do, keep it."""
+        if self.config.compute_dtype == "bfloat16":
+            return jax.default_matmul_precision("BF16_BF16_F32")
+        return contextlib.nullcontext()

@@ -1,0 +1,69 @@
+"""From the scores of episodes to figures with 95% intervals, in the user's units."""
+
+import math
+
+import numpy as np
+from jaxtyping import Float
+from scipy.special import stdtrit
+
+from metafun_jax.data.dataset import Spec
+from metafun_jax.training.scoring import Scores
+
+
+def estimate(
+    values: Float[np.ndarray, " episodes"], groups: np.ndarray | None = None
+) -> tuple[float, float | None]:
+    """The mean, and the half-width of its 95% interval if there are two or more `groups`.
+
+    Values of one group are not independent, so the error is that of the groups' totals.
+    """
+    mean = float(values.mean())
+    totals = values - mean
+    if groups is not None:
+        totals = np.bincount(np.unique(groups, return_inverse=True)[1], totals)
+    if (count := len(totals)) < 2:
+        return mean, None
+    error = math.hypot(*totals) * math.sqrt(count / (count - 1)) / len(values)
+    return mean, float(stdtrit(count - 1, 0.975)) * error
+
+
+def in_user_units(scores: Scores, spec: Spec) -> Scores:
+    """Each episode's accuracy, or its mse and any log_likelihood and coverage_90."""
+    metrics = {name: values for name, values in scores.items() if name != "task"}
+    scale = np.ones(spec.y_dim) if spec.y_scaling is None else spec.y_scaling.scale
+    if "squared_error" in metrics:
+        metrics = {"mse": (metrics.pop("squared_error") * scale**2).mean(-1)} | metrics
+    if "log_likelihood" in metrics:
+        metrics["log_likelihood"] = metrics["log_likelihood"] - np.log(scale).sum()
+    return metrics
+
+
+def summarise(scores: Scores, spec: Spec) -> dict[str, float | None]:
+    """Every metric, each with a `<name>_ci95`."""
+    figures: dict[str, float | None] = {}
+    for name, values in in_user_units(scores, spec).items():
+        mean, interval = estimate(values, scores.get("task"))
+        figures |= {name: mean, f"{name}_ci95": interval}
+        if name == "mse":
+            rmse = math.sqrt(mean)
+            figures |= {"rmse": rmse, "rmse_ci95": interval and interval / (2 * rmse)}
+    return figures
+
+
+def main_metric(*metrics: Scores) -> str:
+    """The metric by which models are ranked, among those that all of them have."""
+    names = ("accuracy", "log_likelihood", "mse")
+    return next(name for name in names if all(name in each for each in metrics))
+
+
+def merit(name: str, values: np.ndarray) -> np.ndarray:
+    """A metric with the sign that makes higher better."""
+    return -values if name == "mse" else values
+
+
+def paired_difference(first: Scores, second: Scores, spec: Spec) -> dict[str, float | str | None]:
+    """`first` less `second` on the same episodes, in their main metric."""
+    ours, theirs = in_user_units(first, spec), in_user_units(second, spec)
+    name = main_metric(ours, theirs)
+    mean, interval = estimate(ours[name] - theirs[name], first.get("task"))
+    return {"difference_in": name, "difference": mean, "difference_ci95": interval}
