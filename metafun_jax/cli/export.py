@@ -24,9 +24,9 @@ OPTIONS = (Export,)
 def run(options: dict[str, Any]) -> None:
     require(options, "workdir", "output")
     config = Export(**options)
+    from metafun_jax.files import replacing
     from metafun_jax.predictor import load
     from metafun_jax.predictor.export import export
-    from metafun_jax.runs.files import replacing
 
     exported = export(load(config.workdir), config.num_iters)
     with replacing(Path(config.output)) as path:

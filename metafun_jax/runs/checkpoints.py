@@ -18,8 +18,8 @@ import orbax.checkpoint.experimental.v1 as ocp
 
 from metafun_jax.console import say
 from metafun_jax.errors import MetaFunError
+from metafun_jax.files import write_text
 from metafun_jax.runs.directory import CHECKPOINTS
-from metafun_jax.runs.files import write_text
 
 Arrays = dict[str, np.ndarray]
 ITEMS = ("initial", "best", "latest", "optimizer")

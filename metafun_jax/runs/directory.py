@@ -13,7 +13,7 @@ from metafun_jax.config import Config
 from metafun_jax.config.options import as_text
 from metafun_jax.data.dataset import Spec
 from metafun_jax.errors import MetaFunError, RunBusy
-from metafun_jax.runs.files import write_text
+from metafun_jax.files import write_text
 
 FORMAT_VERSION = 1
 

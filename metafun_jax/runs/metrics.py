@@ -10,8 +10,8 @@ from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.record_writer import RecordWriter
 from tensorboardX.summary import scalar
 
+from metafun_jax.files import write_text
 from metafun_jax.runs.directory import METRICS, TENSORBOARD
-from metafun_jax.runs.files import write_text
 
 Row = Mapping[str, Any]
 

@@ -11,11 +11,11 @@ import rich.progress
 from metafun_jax.console import say
 from metafun_jax.data.samplers import HostSampler, Sampler, first_episodes
 from metafun_jax.data.scaling import Scaling
+from metafun_jax.files import replacing
 from metafun_jax.models.weights import Structure
 from metafun_jax.plots.training import plot_fit, plot_learning_curve
 from metafun_jax.runs.checkpoints import Arrays, Progress
 from metafun_jax.runs.directory import FIT, LEARNING_CURVE, Record
-from metafun_jax.runs.files import replacing
 from metafun_jax.runs.metrics import MetricsLog
 from metafun_jax.training import sharding
 
