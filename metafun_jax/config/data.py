@@ -68,6 +68,9 @@ class DataConfig(Options):
     x_columns: tuple[str, ...] = option(
         (), "Input columns. Defaults to those with no other role.", needs=_TABLE
     )
+    category_columns: tuple[str, ...] = option(
+        (), "Input columns to read as categories although they hold numbers.", needs=_TABLE
+    )
     y_columns: tuple[str, ...] = option((), "Columns to regress on.", needs=_REGRESSION_TABLE)
     label_column: str = option("", "Column of class labels.", needs=_TABLE)
     split_column: str = option("", "Column that holds train, val or test.", needs=_TABLE)
@@ -76,7 +79,8 @@ class DataConfig(Options):
     )
     horizon: float | None = option(
         None,
-        "How far ahead to forecast, in the units of --order_column (days for dates).",
+        "How far ahead to forecast, in the units of --order_column (days for dates). "
+        "Defaults to ten of its steps.",
         above=0,
         below=float("inf"),
         needs=_REGRESSION_TABLE,
