@@ -1,0 +1,37 @@
+"""From a data frame to a file in which users' text stays text."""
+
+from pathlib import Path
+
+import pandas as pd
+
+from metafun_jax.config.data import TABLE_SUFFIXES
+from metafun_jax.errors import MetaFunError
+from metafun_jax.files import replacing
+
+_FORMULA = r"\s*[=+\-@]|[\t\r]"  # What a spreadsheet would run.
+_SIGNED_NUMBER = r"\s*[+-][$€£]?[\d.,' ]*(?:[eE][+-]?\d+)?[%$€£]?\s*"
+
+
+def write_table(frame: pd.DataFrame, path: Path) -> None:
+    """Writes .csv, .tsv or .parquet, whole or not at all, without the index.
+
+    In the first two, text that a spreadsheet would run as a formula gets an apostrophe in front.
+    """
+    suffix = path.suffix.lower()
+    if suffix not in TABLE_SUFFIXES:
+        raise MetaFunError(f"{path} must end in .csv, .tsv or .parquet")
+    with replacing(path) as draft:
+        if suffix == ".parquet":
+            frame.to_parquet(draft, index=False)
+            return
+        inert = pd.DataFrame({i: _inert(cells) for i, (_, cells) in enumerate(frame.items())})
+        header = _inert(pd.Series(frame.columns, dtype=str)).tolist()
+        inert.to_csv(draft, sep="\t" if suffix == ".tsv" else ",", header=header, index=False)
+
+
+def _inert(cells: pd.Series) -> pd.Series:
+    if pd.api.types.is_numeric_dtype(cells):
+        return cells
+    text = cells.astype(str)
+    formula = text.str.match(f"(?:{_FORMULA})") & ~text.str.fullmatch(_SIGNED_NUMBER)
+    return text.mask(formula, "'" + text) if formula.any() else text
