@@ -97,7 +97,8 @@ def _read_text(path: Path, expected: set[str]) -> pd.DataFrame:
 def _rows(lines: list[str], delimiter: str) -> dict[int, list[str]]:
     """The rows that are not blank, by the line on which each ends."""
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    return {reader.line_num: row for row in reader if "".join(row).strip()}
+    numbered = ((reader.line_num, row) for row in reader)
+    return {line: row for line, row in numbered if "".join(row).strip()}
 
 
 def _matches(row: list[str], expected: set[str]) -> int:
@@ -137,7 +138,7 @@ def _parse(path: Path, body: str, header: list[str], delimiter: str, first: int)
             pa.BufferReader((body or "\n").encode()),
             pyarrow.csv.ReadOptions(column_names=header, use_threads=False, block_size=2**24),
             pyarrow.csv.ParseOptions(
-                delimiter,
+                delimiter=delimiter,
                 newlines_in_values=True,
                 ignore_empty_lines=False,
                 invalid_row_handler=on_uneven_row,
