@@ -9,7 +9,15 @@ MODEL_CONFIGS: dict[str, dict[Task, type[ModelConfig]]] = {
     "metafun": {"regression": RegressorConfig, "classification": ClassifierConfig},
 }
 
-_FEATURES: dict[str, Any] = {}
+_FEATURES: dict[str, Any] = {
+    "queries": 10,
+    "steps": 1000,
+    "batch_size": 8,
+    "optimizer": "adam",
+    "learning_rate": 1e-2,
+    "eval_every": 100,
+    "eval_episodes": 1000,
+}
 _IMAGES: dict[str, Any] = {}
 
 DATA_DEFAULTS: dict[tuple[str, Task], dict[str, Any]] = {
@@ -59,6 +67,7 @@ PRESETS: dict[str, dict[Task, dict[str, Any]]] = {
         "classification": {
             **_PAPER,
             "batch_size": 12,
+            "metric": False,
             "decoder": "linear_weights",
             "dropout": 0.0,
             "label_smoothing": 0.0,

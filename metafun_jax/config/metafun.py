@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, Literal
 
 from metafun_jax.config.options import Options, option
+from metafun_jax.errors import MetaFunError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,8 +26,8 @@ class MetaFunConfig(ModelConfig):
     hidden_dim: int = option(64, "Hidden width H.", at_least=1, below=16_385)
     num_layers: int = option(2, "Hidden layers L of each MLP.", at_least=1, below=65)
     initial: Literal["zero", "constant", "parametric"] = option("zero", "Initial representation.")
-    pooling: Literal["attention", "deep_kernel", "se_kernel"] = option(
-        "attention", "Functional pooling."
+    pooling: Literal["multiscale", "attention", "deep_kernel", "se_kernel"] = option(
+        "multiscale", "Functional pooling."
     )
     embedding_layers: int = option(
         1,
@@ -58,8 +59,27 @@ class RegressorConfig(MetaFunConfig):
 class ClassifierConfig(MetaFunConfig):
     """MetaFun for classification."""
 
-    decoder: Literal["linear_weights", "none"] = option("linear_weights", "Decoder.")
-    dropout: float = option(0.0, "Dropout rate of the inputs.", at_least=0, below=1)
+    num_iters: int = option(6, "Iterations T.", at_least=1, below=100_001)
+    repr_dim: int = option(
+        64,
+        "Channels R of the representation.",
+        at_least=1,
+        below=16_385,
+        needs={"decoder": ("linear_weights",)},
+    )
+    hidden_dim: int = option(16, "Hidden width H.", at_least=1, below=16_385)
+    num_layers: int = option(1, "Hidden layers L of each MLP.", at_least=1, below=65)
+    step_size: float = option(1.0, "Initial value of the learned step size alpha.", above=0)
+    metric: bool = option(True, "Compare features under a learned metric, not just normalised.")
+    update: Literal["descent", "neural", "gradient"] = option("descent", "Local update.")  # type: ignore[assignment]
+    decoder: Literal["scaled", "linear_weights", "none"] = option("scaled", "Decoder.")
+    dropout: float = option(
+        0.0,
+        "Dropout rate of the inputs.",
+        at_least=0,
+        below=1,
+        needs={"decoder": ("linear_weights",)},
+    )
     label_smoothing: float = option(0.0, "Label smoothing.", at_least=0, below=1)
     orthogonality_weight: float = option(
         0.0,
@@ -67,3 +87,10 @@ class ClassifierConfig(MetaFunConfig):
         at_least=0,
         needs={"decoder": ("linear_weights",)},
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.update == "descent" and self.decoder == "linear_weights":
+            raise MetaFunError(
+                "--decoder=linear_weights needs --update=neural or --update=gradient"
+            )

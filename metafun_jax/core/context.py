@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
@@ -17,6 +18,11 @@ class Context(NamedTuple):
     y: Float[Array, "*batch points outputs"] | Int[Array, "*batch points"]
     mask: Bool[Array, "*batch points"]
     class_mask: Bool[Array, "*batch ways"] | None = None
+
+    def one_hot(self) -> Float[Array, "*batch points ways"]:
+        """The labels of a classification context. Padding has no class."""
+        assert self.class_mask is not None
+        return zero_padding(jax.nn.one_hot(self.y, self.class_mask.shape[-1]), self.mask)
 
 
 def zero_padding(

@@ -58,6 +58,16 @@ class IdentityDecoder(nnx.Module):
         return r[..., 0] if r.ndim == 3 else r
 
 
+class ScaledDecoder(nnx.Module):
+    """Logits are r(x) times a learned scale, which calibrates the probabilities."""
+
+    def __init__(self) -> None:
+        self.log_scale = nnx.Param(jnp.log(jnp.float32(1.75)))
+
+    def __call__(self, representation: Representation, *unused: Array | None) -> Array:
+        return jnp.exp(self.log_scale[...]) * representation.value()[..., 0]
+
+
 class LinearWeightsDecoder(nnx.Module):
     """r_c(x) gives the mean and the spread of a weight vector w_c, and logit_c = x . w_c.
 

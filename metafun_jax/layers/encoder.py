@@ -94,7 +94,7 @@ class FunctionalEncoder(Learner):
         """`decode` and the pointwise `loss` serve updates that look at the current prediction."""
         embedded = self.pooling.embed(context.x)
         keys = self.pooling.keys(embedded)
-        pool, density = self.pooling.operator(embedded, keys, context.mask)
+        pool, density = self.pooling.context_operator(embedded, keys, context)
 
         def decode_context(r: Array) -> Prediction:
             if decode is None:
@@ -104,7 +104,10 @@ class FunctionalEncoder(Learner):
         def context_loss(r: Array) -> Array:
             return masked_mean(loss(decode_context(r), context.y), context.mask)
 
-        local = Local(context, density, decode_context, context_loss)
+        def effect(update: Array) -> Array:
+            return -self.step_size[...] * pool(update)
+
+        local = Local(context, density, effect, decode_context, context_loss)
         total = iterate(
             lambda r: self.update(r, local),
             pool,

@@ -2,11 +2,12 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, PyTree
 
-from metafun_jax.core import Pool, attention, se_kernel
+from metafun_jax.core import Context, Pool, attention, se_kernel
 from metafun_jax.core.pooling import Weights, operator
 from metafun_jax.layers.mlp import MLP
 
@@ -34,6 +35,12 @@ class Pooling(nnx.Module):
     ) -> tuple[Pool, Float[Array, "queries features"]]:
         row_size = self.heads * mask.shape[0]
         return operator(lambda block: self.weigh(block, keys, mask), queries, row_size)
+
+    def context_operator(
+        self, embedded: Float[Array, "context width"], keys: PyTree, context: Context
+    ) -> tuple[Pool, Float[Array, "context features"]]:
+        """Pooling from the context to itself, as the iterations use it."""
+        return self.operator(embedded, keys, context.mask)
 
 
 def one_head(matrix: Float[Array, "queries context"]) -> Weights:
@@ -80,3 +87,42 @@ class KernelPooling(Pooling):
         return one_head(
             self.sigma[...] ** 2 * se_kernel(queries, keys, mask, self.lengthscale[...])
         )
+
+
+class SpherePooling(Pooling):
+    """For unit vectors: a learned mix of the cosine and of SE kernels at three scales."""
+
+    self_discount = 0.75
+
+    def __init__(self) -> None:
+        self.mix = nnx.Param(jnp.log(jnp.array([1, 0.1, 0.1, 0.1])))
+        self.log_sharpness = nnx.Param(jnp.log(jnp.array([2.0, 8.0, 32.0])))
+
+    def weigh(self, queries: Array, keys: Array, mask: Array) -> Weights:
+        cosine = jnp.einsum("qd,cd->qc", queries, keys, precision="highest")
+        linear, *shares = jax.nn.softmax(self.mix[...])
+        kernel = linear * cosine
+        for share, sharpness in zip(shares, jnp.exp(self.log_sharpness[...]), strict=True):
+            kernel += share * jnp.exp(sharpness * (cosine - 1))
+        return one_head(jnp.where(mask[None], kernel, 0))
+
+    def context_operator(
+        self, embedded: Array, keys: Array, context: Context
+    ) -> tuple[Pool, Array]:
+        """Keeps large classes from swamping small ones.
+
+        A point of a small class mostly fits itself, and then stops pulling. So its similarity to
+        itself is lowered towards that to its nearest neighbour. Even classes see no change.
+        """
+
+        def weigh(block: Array) -> Weights:
+            matrix = self.weigh(block, keys, context.mask).matrix
+            itself = jax.nn.one_hot(matrix[0].argmax(-1), matrix.shape[-1], dtype=bool)
+            return Weights(matrix, jnp.where(itself, 0, matrix[0]).max(-1, keepdims=True))
+
+        pool, nearest = operator(weigh, embedded, context.mask.shape[0])
+        y = context.one_hot()
+        sizes = y.sum(0)
+        rarity = 1 - y @ sizes[:, None] / jnp.maximum(sizes.max(), 1)
+        discount = (self.self_discount * rarity * (1 - nearest))[..., None]
+        return lambda values: pool(values) - discount * values, nearest[:, :0]

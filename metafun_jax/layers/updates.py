@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from metafun_jax.core import Context, Prediction, masked_mean
+from metafun_jax.core import Categorical, Context, Prediction, masked_mean
 from metafun_jax.layers.mlp import MLP
 
 
@@ -21,6 +21,7 @@ class Local(NamedTuple):
 
     context: Context
     density: Float[Array, "points features"]
+    effect: Callable[[Array], Array]  # How an update u would change r at the context points.
     decode: Callable[[Array], Prediction]
     loss: Callable[[Array], Float[Array, ""]]
 
@@ -90,3 +91,37 @@ class GradientUpdate(nnx.Module):
     def __call__(self, r: Array, local: Local) -> Array:
         gradient = jax.grad(local.loss)(local.expand(r))
         return jnp.broadcast_to(self.scale[...], gradient.shape) * gradient
+
+
+class DescentUpdate(nnx.Module):
+    """The class-balanced cross-entropy gradient of one logit a class, under a learned gate.
+
+    The gate starts open, so the untrained model is kernel logistic regression. The step is the
+    best of several lengths, which keeps the iteration stable on any context and at any T.
+    """
+
+    lengths = tuple(30 * 0.5**halvings for halvings in range(7))
+
+    def __init__(self, hidden: list[int], *, rngs: nnx.Rngs):
+        self.gate = MLP(4, [*hidden, 1], activation=jax.nn.silu, rngs=rngs)
+        self.gate.layers[-1].kernel[...] *= 0
+
+    def __call__(
+        self, r: Float[Array, "#points #ways 1"], local: Local
+    ) -> Float[Array, "points ways 1"]:
+        context = local.context
+        assert context.class_mask is not None
+        y = context.one_hot()
+        weight = jnp.sum(y / jnp.maximum(y.sum(0, keepdims=True), 1), -1, keepdims=True)
+        logits = Categorical.masked(local.expand(r)[..., 0], context.class_mask).logits
+        probs = jax.nn.softmax(logits)
+
+        gap = jnp.tanh((logits - logits.max(-1, keepdims=True)) / 4)
+        gate = self.gate(jnp.stack(jnp.broadcast_arrays(probs, y, gap, weight), -1))[..., 0]
+        residual = (probs - y) * (1 + jnp.tanh(gate))
+        update = (weight * (residual - probs * residual.sum(-1, keepdims=True)))[..., None]
+
+        lengths = jnp.array(self.lengths)
+        trials = logits[None] + lengths[:, None, None] * local.effect(update)[None, ..., 0]
+        fits = jnp.sum((weight * y)[None] * jax.nn.log_softmax(trials), (1, 2))
+        return lengths[jnp.argmax(fits)] * update

@@ -1,17 +1,12 @@
 """What the trainer and the predictor ask of a model."""
 
 import numpy as np
-from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from metafun_jax.core import masked_mean
 from metafun_jax.data.episode import Episode
 from metafun_jax.layers.learner import Learner, map_tasks
 from metafun_jax.layers.mlp import split_key
-
-
-class Statistic(nnx.Variable):
-    """A value that is stored with a model but not trained."""
 
 
 class Model(Learner):

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
@@ -16,8 +17,9 @@ from metafun_jax.data.episode import Episode
 from metafun_jax.errors import MetaFunError
 from metafun_jax.layers import decoders, initial, updates
 from metafun_jax.layers.encoder import FunctionalEncoder, Representation
+from metafun_jax.layers.metric import Metric, unit
 from metafun_jax.layers.mlp import MLP, split_key
-from metafun_jax.layers.pooling import AttentionPooling, KernelPooling, Pooling
+from metafun_jax.layers.pooling import AttentionPooling, KernelPooling, Pooling, SpherePooling
 from metafun_jax.layers.updates import Update
 from metafun_jax.models.base import Model
 
@@ -74,7 +76,7 @@ class MetaFunRegressor(_MetaFun):
         hidden = [config.hidden_dim] * config.num_layers
         widths = [*hidden[1:], 2 * y_dim]
         repr_dim = 2 * y_dim if config.decoder == "none" else config.repr_dim
-        pooling = pooling or _pooling(config, x_dim, config.hidden_dim, rngs)
+        pooling = pooling or _pooling(config, x_dim, config.hidden_dim, KernelPooling, rngs)
         in_dim = x_dim + pooling.density_dim
 
         make_update: dict[str, Callable[[], Update]] = {
@@ -142,16 +144,22 @@ class MetaFunClassifier(_MetaFun):
         rngs: nnx.Rngs,
     ):
         self.config, self.num_iters = config, config.num_iters
-        repr_dim = 1 if config.decoder == "none" else config.repr_dim
-        pooling = pooling or _pooling(config, x_dim, x_dim, rngs)
+        self.metric = Metric(x_dim) if config.metric else None
+        x_dim += config.metric
+        repr_dim = config.repr_dim if config.decoder == "linear_weights" else 1
+        pooling = pooling or _pooling(config, x_dim, x_dim, SpherePooling, rngs)
 
         make_update: dict[str, Callable[[], Update]] = {
+            "descent": lambda: updates.DescentUpdate(
+                [config.hidden_dim] * config.num_layers, rngs=rngs
+            ),
             "neural": lambda: updates.ClassificationUpdate(
                 repr_dim, config.hidden_dim, config.num_layers, rngs=rngs
             ),
             "gradient": lambda: updates.GradientUpdate(repr_dim),
         }
         make_decoder: dict[str, Callable[[], Callable[..., Array]]] = {
+            "scaled": decoders.ScaledDecoder,
             "linear_weights": lambda: decoders.LinearWeightsDecoder(
                 x_dim, repr_dim, config.dropout, rngs=rngs
             ),
@@ -161,8 +169,12 @@ class MetaFunClassifier(_MetaFun):
         self.encoder = _encoder(config, x_dim, repr_dim, config.dropout, update, pooling, rngs)
         self.decoder = make_decoder[config.decoder]()
 
-    def features(self, x: Float[Array, "points inputs"]) -> Float[Array, "points inputs"]:
-        return x * jax.lax.rsqrt(jnp.maximum(jnp.sum(x**2, -1, keepdims=True), 1e-12))
+    def features(self, x: Float[Array, "points inputs"]) -> Float[Array, "points width"]:
+        return unit(x) if self.metric is None else self.metric(x)
+
+    def fit_statistics(self, x: np.ndarray, labels: np.ndarray) -> None:
+        if self.metric is not None:
+            self.metric.fit(x, labels)
 
     def decode(
         self, representation: Representation, class_mask: Array, key: PRNGKeyArray | None
@@ -204,14 +216,17 @@ class MetaFunClassifier(_MetaFun):
         penalty, weight = super().penalty(), self.config.orthogonality_weight
         if weight and isinstance(self.decoder, decoders.LinearWeightsDecoder):
             penalty += weight * orthogonality_penalty(self.decoder.layer.kernel[...])
-        return penalty
+        return penalty if self.metric is None else penalty + self.metric.penalty()
 
 
-def _pooling(config: MetaFunConfig, x_dim: int, width: int, rngs: nnx.Rngs) -> Pooling:
+def _pooling(
+    config: MetaFunConfig, x_dim: int, width: int, multiscale: Callable[[], Pooling], rngs: nnx.Rngs
+) -> Pooling:
     def embedding() -> MLP:
         return MLP(x_dim, [width] * config.embedding_layers, rngs=rngs)
 
     make: dict[str, Callable[[], Pooling]] = {
+        "multiscale": multiscale,
         "attention": lambda: AttentionPooling(embedding()),
         "deep_kernel": lambda: KernelPooling(embedding()),
         "se_kernel": KernelPooling,

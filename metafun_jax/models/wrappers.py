@@ -8,8 +8,9 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from metafun_jax.core import Context, Gaussian, Prediction, zero_padding
 from metafun_jax.data.episode import Episode
 from metafun_jax.data.scaling import Scaling
+from metafun_jax.layers.metric import Statistic
 from metafun_jax.layers.mlp import split_key
-from metafun_jax.models.base import Model, Statistic
+from metafun_jax.models.base import Model
 
 
 class Wrapper(Model):
