@@ -1,8 +1,10 @@
 """Process-wide settings that suit a command, and that a library must not impose."""
 
+import ctypes
 import dataclasses
 import logging
 import os
+import platform
 
 import platformdirs
 
@@ -23,6 +25,18 @@ def prepare() -> None:
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     # Orbax logs a traceback for each failure that it also raises.
     logging.getLogger("absl").setLevel(logging.CRITICAL)
+    keep_freed_memory()
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from returning XLA's scratch space to the kernel after each step.
+
+    Faulting it in again takes a third of a Conv-4 step on CPU.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max, arena_max = -1, -4, -8  # As in malloc.h.
+        for parameter, value in ((trim_threshold, 2**30), (mmap_max, 0), (arena_max, 1)):
+            ctypes.CDLL(None).mallopt(parameter, value)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,6 +17,7 @@ DATA_HELP = (
 )
 _TABLE = {"source": ("table",)}
 _REGRESSION_TABLE = {**_TABLE, "task": ("regression",)}
+_IMAGES = {"source": ("images", "omniglot", "tfds")}
 _BUILT_IN = ("sinusoid", "gp", "table", "features", "leo", "images", "omniglot", "tfds")
 
 
@@ -90,7 +91,12 @@ class DataConfig(Options):
         "Side in pixels to which images are resized.",
         at_least=16,
         below=513,
-        needs={"source": ("images", "omniglot", "tfds")},
+        needs=_IMAGES,
+    )
+    augment: Literal["none", "warp", "warp_mirror"] = option(
+        "warp",
+        "Augmentation of training images: a small affine warp, or that and a left-right mirror.",
+        needs=_IMAGES,
     )
 
     @property

@@ -7,8 +7,10 @@ from flax import nnx
 
 from metafun_jax.config import Config, Task
 from metafun_jax.data.dataset import Spec
+from metafun_jax.layers.backbones import Conv4
 from metafun_jax.models.base import Model
 from metafun_jax.models.metafun import MetaFunClassifier, MetaFunRegressor
+from metafun_jax.models.wrappers import WithBackbone
 
 # Called with the model's config dataclass, the data's spec and the random streams.
 ModelFactory = Callable[[Any, Spec, nnx.Rngs], Model]
@@ -24,5 +26,9 @@ def build_model(config: Config, spec: Spec, factory: ModelFactory | None = None)
     rngs = nnx.Rngs(config.training.seed)
     if factory is not None:
         return factory(config.model, spec, rngs)
+    model = MODELS[config.model_name][config.task]
+    if len(spec.x_shape) == 3:
+        backbone = Conv4(spec.x_shape, augmentation=config.data.augment, rngs=rngs)
+        return WithBackbone(backbone, model(backbone.out_dim, config.model, rngs=rngs))
     dims = (spec.x_dim, spec.y_dim) if config.task == "regression" else (spec.x_dim,)
-    return MODELS[config.model_name][config.task](*dims, config.model, rngs=rngs)
+    return model(*dims, config.model, rngs=rngs)

@@ -1,0 +1,112 @@
+"""Conv-4, which turns images into features. Each image is processed on its own."""
+
+import itertools
+import math
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, PRNGKeyArray, Real
+
+from metafun_jax.layers.augmentation import augment
+
+_BLOCKS = 4
+_LARGEST_GRID = 5  # That of 84-pixel images. Larger ones are averaged down to it.
+
+
+class Conv4(nnx.Module):
+    """Four blocks of a 3x3 convolution, 2x2 max-pooling, normalisation and ReLU.
+
+    It reads pixels from 0 to 255, and augments them when it is given a key. Unlike the network of
+    Vinyals et al. (2016), it normalises each image by its own statistics, so that no prediction
+    depends on another target; it pools first, which quarters that work; and it has no last ReLU.
+
+    >>> Conv4((28, 28, 1), rngs=nnx.Rngs(0))(jnp.zeros((3, 28, 28, 1), jnp.uint8)).shape
+    (3, 64)
+    """
+
+    def __init__(
+        self,
+        image_shape: tuple[int, ...],
+        width: int = 64,
+        augmentation: Literal["none", "warp", "warp_mirror"] = "warp",
+        *,
+        rngs: nnx.Rngs,
+    ):
+        *sides, channels = image_shape
+        sizes = itertools.pairwise([channels] + [width] * _BLOCKS)
+        self.blocks = nnx.List([_Block(before, after, rngs) for before, after in sizes])
+        self.augmentation = augmentation
+        self.grid = (*(min(side >> _BLOCKS, _LARGEST_GRID) for side in sides), width)
+        self.out_dim = math.prod(self.grid)
+
+    def __call__(
+        self, images: Real[Array, "images height width channels"], key: PRNGKeyArray | None = None
+    ) -> Float[Array, "images features"]:
+        x = jnp.asarray(images, jnp.float32)
+        if key is not None and self.augmentation != "none":
+            x = augment(x, key, mirror=self.augmentation == "warp_mirror")
+        # Centring makes a plain background look like the convolutions' zero padding.
+        x = self.blocks[0]((x - x.mean((1, 2, 3), keepdims=True)) / 64)
+        for block in self.blocks[1:]:
+            x = block(jax.nn.relu(x))
+        if x.shape[1:] != self.grid:
+            x = jax.image.resize(x, (x.shape[0], *self.grid), "linear")
+        return x.reshape(x.shape[0], self.out_dim)
+
+
+class _Block(nnx.Module):
+    def __init__(self, in_dim: int, out_dim: int, rngs: nnx.Rngs):
+        # Kept as a matrix, which is what Muon orthogonalises.
+        shape = (9 * in_dim, out_dim)
+        self.kernel = nnx.Param(nnx.initializers.lecun_normal()(rngs.params(), shape))
+        self.scale = nnx.Param(jnp.ones(out_dim))
+        self.bias = nnx.Param(jnp.zeros(out_dim))
+
+    def __call__(self, x: Float[Array, "n h w in"]) -> Float[Array, "n h//2 w//2 out"]:
+        x = max_pool(_convolve(x, self.kernel[...]))
+        x -= x.mean((1, 2, 3), keepdims=True)
+        x *= jax.lax.rsqrt(jnp.mean(x**2, (1, 2, 3), keepdims=True) + 1e-5)
+        return x * self.scale[...][None, None, None] + self.bias[...][None, None, None]
+
+
+def _convolve(x: Float[Array, "n h w in"], kernel: Float[Array, "9*in out"]) -> Array:
+    """A 3x3 convolution with zero padding, less the odd row and column that pooling would drop."""
+    _, height, width, channels = x.shape
+    padding = [(1, 1 - height % 2), (1, 1 - width % 2)]
+    if channels > 4 and min(height, width) > 4:
+        filters = kernel.reshape(3, 3, channels, -1)
+        layout = ("NHWC", "HWIO", "NHWC")
+        return jax.lax.conv_general_dilated(x, filters, (1, 1), padding, dimension_numbers=layout)
+    # With few channels or few pixels, one product with the patches is several times faster.
+    x = jnp.pad(x, [(0, 0), *padding, (0, 0)])
+    height, width = x.shape[1] - 2, x.shape[2] - 2
+    shifted = [x[:, i : i + height, j : j + width] for i in range(3) for j in range(3)]
+    return jnp.concatenate(shifted, -1) @ kernel
+
+
+@jax.custom_vjp
+def max_pool(x: Float[Array, "n h w c"]) -> Float[Array, "n h//2 w//2 c"]:
+    """2x2 max-pooling of even sides. The gradient goes to the first of equal values."""
+    return _pool_forward(x)[0]
+
+
+def _pool_forward(x: Array) -> tuple[Array, Array]:
+    n, height, width, channels = x.shape
+    windows = x.reshape(n, height // 2, 2, width // 2, 2, channels)
+    a, b, c, d = (windows[:, :, i, :, j] for i in range(2) for j in range(2))
+    top = jnp.maximum(jnp.maximum(a, b), jnp.maximum(c, d))
+    winner = jnp.where(a == top, 0, jnp.where(b == top, 1, jnp.where(c == top, 2, 3)))
+    return top, winner.astype(jnp.int8)
+
+
+def _pool_backward(winner: Array, gradient: Array) -> tuple[Array]:
+    """One pass over the large array, where the derived gradient takes several."""
+    n, height, width, channels = gradient.shape
+    won = winner[:, :, None, :, None] == jnp.arange(4, dtype=jnp.int8).reshape(1, 1, 2, 1, 2, 1)
+    spread = jnp.where(won, gradient[:, :, None, :, None], 0)
+    return (spread.reshape(n, 2 * height, 2 * width, channels),)
+
+
+max_pool.defvjp(_pool_forward, _pool_backward)
