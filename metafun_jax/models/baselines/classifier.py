@@ -1,0 +1,78 @@
+"""What the baseline classifiers share: their view of the inputs, and their loss."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from metafun_jax.config.baselines import FeatureClassifierConfig
+from metafun_jax.core import Categorical, Context, masked_mean, zero_padding
+from metafun_jax.data.episode import Episode
+from metafun_jax.errors import MetaFunError
+from metafun_jax.layers import State
+from metafun_jax.layers.metric import Points, Statistic, unit
+from metafun_jax.layers.mlp import dropout, split_key
+from metafun_jax.models.base import Model
+
+_STATISTICS_ROWS = 20_000  # Enough to estimate a mean and a spread.
+
+
+class FeatureClassifier(Model):
+    """A classifier of `features`, which are `width` wide and about 1 long."""
+
+    def __init__(self, x_dim: int, config: FeatureClassifierConfig):
+        self.config = config
+        self.width = x_dim if config.normalize else x_dim + 1
+        self.centre = Statistic(jnp.zeros(x_dim))
+        self.spread = Statistic(jnp.asarray(1.0 if config.normalize else x_dim**0.5, jnp.float32))
+
+    def fit_statistics(
+        self, x: Float[np.ndarray, "rows inputs"], labels: Int[np.ndarray, " rows"]
+    ) -> None:
+        rows = self._normalized(x[:: len(x) // _STATISTICS_ROWS + 1].astype(np.float64))
+        self.centre[...] = jnp.asarray(rows.mean(0), jnp.float32)
+        self.spread[...] = jnp.asarray(np.sqrt(rows.var(0).sum()) or 1.0, jnp.float32)
+
+    def features(
+        self, x: Float[Array, "points inputs"], key: PRNGKeyArray | None
+    ) -> Float[Array, "points width"]:
+        x = (self._normalized(x) - self.centre[...][None]) / self.spread[...]
+        x = dropout(x, self.config.dropout, key)
+        # Classes of plain columns differ in place, not direction: linear heads need an intercept.
+        return x if self.config.normalize else jnp.pad(x, ((0, 0), (0, 1)), constant_values=1)
+
+    def read(
+        self, context: Context, key: PRNGKeyArray | None
+    ) -> tuple[Float[Array, "points width"], Float[Array, "points ways"], Bool[Array, " ways"]]:
+        """A context's features and one-hot labels, both zero in the padding, and its class mask."""
+        x, y, mask, class_mask = context
+        if class_mask is None:
+            raise MetaFunError("a classifier's context needs a class_mask, or pass ways=")
+        one_hot = jax.nn.one_hot(y, class_mask.shape[0])
+        return zero_padding(self.features(x, key), mask), zero_padding(one_hot, mask), class_mask
+
+    def state_penalty(self, state: State) -> Float[Array, ""] | float:
+        """The part of an episode's loss that depends on the adaptation alone."""
+        return 0.0
+
+    def task_loss(self, episode: Episode, key: PRNGKeyArray | None) -> Float[Array, ""]:
+        adapt_key, predict_key = split_key(key, 2)
+        state = self.adapt(episode.context, key=adapt_key)
+        prediction = self.predict(state, episode.x_target, key=predict_key)
+        losses = prediction.loss(episode.y_target, self.config.label_smoothing)
+        return masked_mean(losses, episode.target_mask) + self.state_penalty(state)
+
+    def _normalized(self, x: Points) -> Points:
+        return unit(x) if self.config.normalize else x
+
+
+def context_loss(logits: Float[Array, "points ways"], context: Context) -> Float[Array, ""]:
+    """The mean cross-entropy that inner steps descend."""
+    assert context.class_mask is not None
+    return masked_mean(Categorical.masked(logits, context.class_mask).loss(context.y), context.mask)
+
+
+def class_means(
+    values: Float[Array, "points width"], one_hot: Float[Array, "points ways"]
+) -> Float[Array, "ways width"]:
+    return one_hot.T @ values / jnp.maximum(one_hot.sum(0), 1)[:, None]
