@@ -2,11 +2,21 @@
 
 from typing import Any
 
+from metafun_jax.config import baselines
 from metafun_jax.config.data import Task
 from metafun_jax.config.metafun import ClassifierConfig, ModelConfig, RegressorConfig
 
 MODEL_CONFIGS: dict[str, dict[Task, type[ModelConfig]]] = {
     "metafun": {"regression": RegressorConfig, "classification": ClassifierConfig},
+    "maml": {
+        "regression": baselines.MAMLRegressorConfig,
+        "classification": baselines.MAMLClassifierConfig,
+    },
+    "cnp": {"regression": baselines.CNPConfig},
+    "anp": {"regression": baselines.ANPConfig},
+    "protonet": {"classification": baselines.ProtoNetConfig},
+    "leo": {"classification": baselines.LEOConfig},
+    "metaoptnet": {"classification": baselines.MetaOptNetConfig},
 }
 
 _FEATURES: dict[str, Any] = {

@@ -8,6 +8,7 @@ from flax import nnx
 from metafun_jax.config import Config, Task
 from metafun_jax.data.dataset import Spec
 from metafun_jax.layers.backbones import Conv4
+from metafun_jax.models import baselines
 from metafun_jax.models.base import Model
 from metafun_jax.models.metafun import MetaFunClassifier, MetaFunRegressor
 from metafun_jax.models.wrappers import WithBackbone
@@ -18,6 +19,12 @@ ModelFactory = Callable[[Any, Spec, nnx.Rngs], Model]
 # Regressors take (x_dim, y_dim, config, rngs=), and classifiers (x_dim, config, rngs=).
 MODELS: dict[str, dict[Task, Callable[..., Model]]] = {
     "metafun": {"regression": MetaFunRegressor, "classification": MetaFunClassifier},
+    "maml": {"regression": baselines.MAMLRegressor, "classification": baselines.MAMLClassifier},
+    "cnp": {"regression": baselines.CNP},
+    "anp": {"regression": baselines.ANP},
+    "protonet": {"classification": baselines.ProtoNet},
+    "leo": {"classification": baselines.LEO},
+    "metaoptnet": {"classification": baselines.MetaOptNet},
 }
 
 
