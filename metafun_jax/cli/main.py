@@ -1,8 +1,9 @@
 """Chooses the command, and turns errors into one line and an exit code."""
 
+import contextlib
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import ModuleType
 
 from metafun_jax import __version__
@@ -22,8 +23,14 @@ Turn a true/false flag off with --noNAME. Defaults can vary with the data and th
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    try:
+    with plain_errors():
         _dispatch(sys.argv[1:] if arguments is None else arguments)
+
+
+@contextlib.contextmanager
+def plain_errors() -> Iterator[None]:
+    try:
+        yield
     except (MetaFunError, OSError, MemoryError) as error:
         say(f"error: {' '.join(str(error).split()) or 'out of memory'}")
         sys.exit(FAILED)

@@ -36,6 +36,7 @@ def train(
     *,
     model_factory: ModelFactory | None = None,
     episode_fn: EpisodeFunction | None = None,
+    stop: threading.Event | None = None,
 ) -> Progress:
     """Trains the run that `config` describes, or resumes it, and returns where it ended.
 
@@ -43,6 +44,7 @@ def train(
       config: from `configure`.
       model_factory: `(model_config, spec, rngs) -> Model`, in place of the built-in model.
       episode_fn: `(key, split) -> Episode`, or a `numpy_episodes`, in place of built-in data.
+      stop: set it to save and stop. A signal sets it too, even once the last step is taken.
 
     Raises:
       MetaFunError: for bad input, or `Diverged` for a non-finite loss.
@@ -50,8 +52,8 @@ def train(
     """
     with locked(config.workdir) if sharding.is_writer() else contextlib.nullcontext():
         trainer = Trainer(config, model_factory, episode_fn)
-        with stop_requests() as stop, trainer.reporter:
-            trainer.run(stop)
+        with stop_requests(stop) as requested, trainer.reporter:
+            trainer.run(requested)
         return trainer.progress
 
 

@@ -8,9 +8,9 @@ from types import FrameType
 
 
 @contextlib.contextmanager
-def stop_requests() -> Iterator[threading.Event]:
+def stop_requests(event: threading.Event | None = None) -> Iterator[threading.Event]:
     """An event that either signal sets. A second Ctrl-C stops at once."""
-    requested = threading.Event()
+    requested = event or threading.Event()
     if threading.current_thread() is not threading.main_thread():
         yield requested  # Python lets only the main thread handle signals.
         return
