@@ -14,7 +14,8 @@ from metafun_jax.core.iteration import Pool
 
 # A pooling matrix with more entries than this (64 MiB) is never held whole.
 MAX_MATRIX_SIZE = 2**24
-_BLOCK_SIZE = 2**20
+BLOCK_SIZE = 2**20
+MIN_BLOCK_ROWS = 64
 # Up to this width, subtracting is both faster and more exact than a matrix product.
 _NARROW = 4
 
@@ -91,7 +92,7 @@ def operator(
         return pool_with(matrix), density
 
     def in_blocks(use: Callable[[Weights], Array]) -> Array:
-        rows = max(_BLOCK_SIZE // row_size, 64)
+        rows = max(BLOCK_SIZE // row_size, MIN_BLOCK_ROWS)
         padded = jnp.pad(queries, ((0, -len(queries) % rows), (0, 0)))
         blocks = padded.reshape(-1, rows, queries.shape[-1])
         results = jax.lax.map(jax.checkpoint(lambda block: use(weigh(block))), blocks)

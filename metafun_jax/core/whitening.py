@@ -45,7 +45,8 @@ def fit_metric(
             matrix = matrix_at(caution)
             scores[index] += _few_shot_accuracy([finish(rows @ matrix) for rows in trial])
     mean, matrix_at = _metrics(classes)
-    return mean, matrix_at(_CAUTIONS[scores.argmax()])
+    # Each fold saw only part of the classes; with all of them, less caution is needed.
+    return mean, matrix_at(_CAUTIONS[scores.argmax()] * (1 - 1 / folds if folds else 1))
 
 
 def _metrics(classes: Classes) -> tuple[np.ndarray, Callable[[float], Matrix]]:

@@ -1,0 +1,74 @@
+"""Small models and data that several test files use."""
+
+import json
+import subprocess
+import sys
+
+import jax
+import numpy as np
+from flax import nnx
+
+from metafun_jax import ClassifierConfig, MetaFunClassifier, MetaFunRegressor, RegressorConfig
+from metafun_jax.config.defaults import PRESETS
+from metafun_jax.config.resolve import select
+from metafun_jax.models.weights import Structure
+
+TINY = {"num_iters": 2, "hidden_dim": 8, "batch_size": 4, "eval_episodes": 8}
+
+
+def structure(task, x_dim, y_dim=None, *, paper=True, **options):
+    options = (PRESETS["paper"][task] if paper else {}) | options
+
+    def build():
+        if task == "regression":
+            return MetaFunRegressor(
+                x_dim, y_dim, select(RegressorConfig, options), rngs=nnx.Rngs(0)
+            )
+        return MetaFunClassifier(x_dim, select(ClassifierConfig, options), rngs=nnx.Rngs(0))
+
+    return Structure(nnx.eval_shape(build))
+
+
+def random_weights(structure, seed=0):
+    """No zeros or ones, which would hide mistakes that real training reveals."""
+    rng = np.random.default_rng(seed)
+
+    def draw(shape):
+        if not shape:
+            return rng.uniform(0.5, 1)
+        return rng.normal(size=shape) / np.sqrt(shape[0] + 2)
+
+    return {name: np.float32(draw(array.shape)) for name, array in structure.shapes.items()}
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    """Within `tolerance` of each array's largest magnitude."""
+    for one, other in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        atol = tolerance * np.abs(other).max(initial=0) + 1e-6
+        np.testing.assert_allclose(one, other, rtol=0, atol=atol, equal_nan=False)
+
+
+def blobs(classes=15, size=12, width=8, seed=0):
+    """Well separated classes with text labels."""
+    rng = np.random.default_rng(seed)
+    labels = np.repeat(np.arange(classes), size)
+    x = rng.normal(size=(classes, width))[labels] + 0.2 * rng.normal(size=(len(labels), width))
+    return x.astype(np.float32), np.array([f"class {label:02}" for label in labels])
+
+
+def as_flags(options):
+    return [f"--{name}={value}" for name, value in options.items()]
+
+
+def start(*arguments, **popen):
+    """`metafun` as a process of its own."""
+    command = [sys.executable, "-m", "metafun_jax", *map(str, arguments)]
+    return subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **popen
+    )
+
+
+def metrics(workdir):
+    """The rows of a run, less their times."""
+    rows = map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines())
+    return [{name: value for name, value in row.items() if name != "seconds"} for row in rows]
