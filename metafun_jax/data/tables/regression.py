@@ -1,0 +1,145 @@
+"""From the encoded rows of a table to a data set for regression or forecasting."""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int, Shaped
+
+from metafun_jax.config import DataConfig, Range
+from metafun_jax.console import say, some
+from metafun_jax.data.dataset import Dataset, Spec, fingerprint
+from metafun_jax.data.samplers import RowSampler
+from metafun_jax.data.scaling import Scaling
+from metafun_jax.data.splits import SPLITS, in_split
+from metafun_jax.data.tables import baselines
+from metafun_jax.data.tables.columns import Notes
+from metafun_jax.data.tables.encoding import Layout
+from metafun_jax.data.tables.forecast import Forecast
+from metafun_jax.data.tables.samplers import find_cuts, forecast_picker, task_picker
+from metafun_jax.errors import MetaFunError
+
+_DEFAULT_HORIZON = 10  # In steps of the order column.
+
+
+class Rows(NamedTuple):
+    x: Float[np.ndarray, "rows features"]
+    y: Float[np.ndarray, "rows outputs"]
+    task: Int[np.ndarray, " rows"]
+    split: Int[np.ndarray, " rows"]
+
+    def take(self, index: np.ndarray) -> "Rows":
+        return Rows(*(part[index] for part in self))
+
+    def in_order(self, feature: int | None) -> "Rows":
+        """Sorted by task, and then by any `feature`."""
+        keys = [self.task] if feature is None else [self.x[:, feature], self.task]
+        return self.take(np.lexsort(keys))
+
+
+def with_forecast(rows: Rows, config: DataConfig, spec: Spec, order: str) -> Spec:
+    """Adds the horizon and the window and, unless a trained model fixes them, the units."""
+    layout = Layout.of(spec)
+    if layout.forecast and not (rows.split == 0).any():
+        return spec
+    names = [column.name for column in layout.inputs for _ in range(column.width)]
+    if order not in names:
+        raise MetaFunError(f"{config.data}: --order_column={order} is the same in every row")
+    feature = names.index(order)
+    x, y, task, _ = rows.take(rows.split == 0).in_order(feature)
+    time = x[:, feature]
+    every = find_cuts(task, time, np.finfo(float).max / 2).row
+    if not len(every):
+        raise MetaFunError(f"{config.data}: no training task has two different values of {order!r}")
+    step = float(np.median(time[every] - time[every - 1]))
+    trained = layout.forecast
+    horizon = config.horizon or (trained.horizon if trained else _DEFAULT_HORIZON * step)
+    cuts = find_cuts(task, time, horizon)
+    if not len(cuts.row):
+        raise MetaFunError(
+            f"--horizon={horizon:g} reaches no later row; {order!r} moves in steps of {step:g}"
+        )
+    window = min(config.shots.high, int(cuts.past.max()))
+    if trained:
+        forecast = dataclasses.replace(trained, horizon=horizon, window=window)
+    else:
+        assert spec.x_scaling is not None and spec.y_scaling is not None
+        y = spec.y_scaling.apply(y)
+        last = cuts.row + cuts.future - 1
+        change = np.abs(y[last] - y[cuts.row - 1]).mean(0)
+        y_change = np.where(change > 0, change, 1).tolist()
+        forecast = Forecast(order, feature, horizon, window, y_change)
+        # Time gets the spread that it has within an episode, not within the table.
+        span = np.mean(time[last] - time[cuts.row - np.minimum(cuts.past, window)])
+        scale = spec.x_scaling.scale.copy()
+        scale[feature] = span / math.sqrt(12)
+        spec = dataclasses.replace(spec, x_scaling=Scaling(spec.x_scaling.shift, scale))
+    return dataclasses.replace(
+        spec, format=dataclasses.replace(layout, forecast=forecast).to_json()
+    )
+
+
+def regression_dataset(
+    rows: Rows, names: Shaped[np.ndarray, " tasks"], config: DataConfig, spec: Spec, notes: Notes
+) -> Dataset:
+    forecast = Forecast.of(spec)
+    rows = rows.in_order(forecast.feature if forecast else None)
+    rows = _usable(rows, names, forecast, config, notes)
+    x, y = _standardised(rows, spec, forecast)
+
+    def sampler(name: str, sizes: DataConfig) -> RowSampler:
+        chosen = in_split(rows.split, name, config)
+        task, shots = rows.task[chosen], sizes.shots
+        if forecast:
+            if shots.high > max(config.shots.high, forecast.window):
+                say(f"The model reads only the latest {forecast.window} rows of each context.")
+            cuts = find_cuts(task, rows.x[chosen, forecast.feature], forecast.horizon)
+            picker = forecast_picker(task, y[chosen], cuts, shots, sizes.queries)
+            return RowSampler(picker, x[chosen])
+        size = np.bincount(task, minlength=len(names))
+        if len(small := names[(size > 0) & (size <= shots.low)]):
+            say(f"Tasks of {name} too small for --shots={shots} get fewer: {some(small)}")
+        if name == "train" and sizes == config and shots.low == 1 < shots.high:
+            shots = Range(0, shots.high)  # Training also learns the prior, for a new task.
+        return RowSampler(task_picker(task, y[chosen], shots, sizes.queries), x[chosen])
+
+    seen = rows.split == 0 if (rows.split == 0).any() else slice(None)
+    rules = baselines.for_regression(x[seen], y[seen], rows.task[seen])
+    if forecast:
+        rules |= baselines.for_forecasts(forecast.feature)
+    summary = tuple(
+        f"{name}: {np.sum(chosen):,} rows, {len(np.unique(rows.task[chosen])):,} tasks"
+        for index, name in enumerate(SPLITS)
+        if (chosen := rows.split == index).any()
+    )
+    return Dataset(spec, sampler, fingerprint(*rows), rules, summary)
+
+
+def _usable(
+    rows: Rows, names: np.ndarray, forecast: Forecast | None, config: DataConfig, notes: Notes
+) -> Rows:
+    """The rows of the tasks that can give a context and a target."""
+    if forecast:
+        cuts = find_cuts(rows.task, rows.x[:, forecast.feature], forecast.horizon)
+        usable = np.bincount(rows.task[cuts.row], minlength=len(names)) > 0
+        reason = "no two times within the horizon"
+    else:
+        usable, reason = np.bincount(rows.task) > 1, "only one row"
+    if not usable.any():
+        raise MetaFunError(f"every task of {config.data} has {reason}; check --task_column")
+    if not usable.all():
+        notes.append(f"left out {np.sum(~usable):,} tasks with {reason}: {some(names[~usable])}")
+    return rows.take(usable[rows.task])
+
+
+def _standardised(
+    rows: Rows, spec: Spec, forecast: Forecast | None
+) -> tuple[np.ndarray, np.ndarray]:
+    assert spec.x_scaling is not None and spec.y_scaling is not None
+    x, y = spec.x_scaling.apply(rows.x), spec.y_scaling.apply(rows.y)
+    if forecast:
+        # Only differences in time matter. Centring each task keeps them exact in float32.
+        _, task, size = np.unique(rows.task, return_inverse=True, return_counts=True)
+        x[:, forecast.feature] -= (np.bincount(task, x[:, forecast.feature]) / size)[task]
+    return x.astype(np.float32), y.astype(np.float32)

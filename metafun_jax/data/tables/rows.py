@@ -1,0 +1,60 @@
+"""The labelled rows of a table: their outputs or labels, tasks and splits."""
+
+import collections
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float, Int, Shaped
+
+from metafun_jax.console import some
+from metafun_jax.data.tables.cells import Table
+from metafun_jax.data.tables.columns import Column, Notes
+from metafun_jax.data.tables.reading import folded
+
+_SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), 0),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), 1),
+    **dict.fromkeys(("test", "testing"), 2),
+}
+
+
+def labelled(
+    table: Table, texts: Sequence[str], outputs: Sequence[str], order: Column | None, notes: Notes
+) -> tuple[Table, Float[np.ndarray, "rows outputs"]]:
+    """The rows with a gap in none of these columns, and their outputs. Notes the other rows."""
+    remedy = "correct or empty the cell; a column of classes goes in --label_column"
+    y = np.array([table.numbers(name, remedy) for name in outputs])
+    gaps = {name: blank(table, name) for name in texts}
+    gaps |= dict(zip(outputs, np.isnan(y), strict=True))
+    if order:
+        gaps[order.name] = np.isnan(order.values(table))
+    keep = np.ones(len(table), bool)
+    for column, gap in gaps.items():
+        if (lost := gap & keep).any():
+            first = table.frame.index[lost][0]
+            notes.append(f"left out {lost.sum():,} rows with no {column!r}, first row {first}")
+        keep &= ~gap
+    return table.where(keep), y.reshape(len(outputs), len(table)).T[keep]
+
+
+def blank(table: Table, column: str) -> np.ndarray:
+    return (table.text(column) == "").to_numpy()
+
+
+def groups(
+    table: Table, column: str, notes: Notes
+) -> tuple[Int[np.ndarray, " rows"], Shaped[np.ndarray, " groups"]]:
+    """Each row's task or class, as an index into their sorted names."""
+    index, names = pd.factorize(table.text(column), sort=True)
+    names = names.to_numpy(object)
+    counts = collections.Counter(name.casefold() for name in names)
+    if alike := sorted((name for name in names if counts[name.casefold()] > 1), key=str.casefold):
+        notes.append(f"{column!r} has names that differ only in case, kept apart: {some(alike, 4)}")
+    return index, names
+
+
+def split_numbers(table: Table, column: str) -> Int[np.ndarray, " rows"]:
+    """Each row's index in SPLITS, or -1 for any other text."""
+    index, names = pd.factorize(table.text(column))
+    return np.array([_SPLIT_NAMES.get(folded(name), -1) for name in names], int)[index]

@@ -1,0 +1,156 @@
+"""A table as a data set: read it, split it by task or class, and encode it."""
+
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from metafun_jax.config import DataConfig
+from metafun_jax.console import some
+from metafun_jax.data.classes import labelled_dataset
+from metafun_jax.data.dataset import Dataset, Spec
+from metafun_jax.data.scaling import Scaling
+from metafun_jax.data.splits import SPLITS, in_split, split_groups
+from metafun_jax.data.tables import roles, rows
+from metafun_jax.data.tables.cells import Kind, Table
+from metafun_jax.data.tables.columns import Column, Notes, fit_input
+from metafun_jax.data.tables.encoding import Layout
+from metafun_jax.data.tables.reading import find_column, folded, matching_columns, read_table
+from metafun_jax.data.tables.regression import Rows, regression_dataset, with_forecast
+from metafun_jax.errors import MetaFunError
+
+
+def load(config: DataConfig, spec: Spec | None) -> Dataset:
+    roles.check_flags(config)
+    stored, notes = spec and _stored_layout(spec, config), Notes()
+    expected = [name for _, name in roles.named_columns(config)]
+    table = Table(read_table(Path(config.data), expected), config.data)
+    if not len(table):
+        raise MetaFunError(f"{table.name} has no rows below its header")
+    kinds = {} if stored else roles.input_kinds(table, config, notes)
+    order = _order_column(table, config, kinds, stored)
+    y_columns = [column.name for column in stored.outputs] if stored else config.y_columns
+    texts = [name for name in (config.task_column, config.label_column) if name]
+    table, y = rows.labelled(table, texts, y_columns, order, notes)
+    if not len(table):
+        raise MetaFunError(f"{table.name} has no usable rows: {'; '.join(notes)}")
+
+    group, names = rows.groups(table, config.task_column or config.label_column, notes)
+    what = ("task", 1) if config.task_column else ("class", config.ways)
+    given = _given_splits(table, config, stored is not None, notes)
+    split = split_groups(group, names, given, config, *what)[group]
+    if stored is None:
+        train = in_split(split, "train", config)
+        layout = _fit_layout(table, config, kinds, y, train, notes)
+    else:
+        layout = dataclasses.replace(stored, task=config.task_column, label=config.label_column)
+
+    # Differences between the splits of one table are no news. Those from a trained model's are.
+    x = layout.features(table, notes if stored else Notes())
+    if spec is None:
+        y_scaling = Scaling.fit(y[train]) if config.y_columns else None
+        spec = Spec(config.task, x.shape[1:], y.shape[1], _x_scaling(x[train]), y_scaling)
+    spec = dataclasses.replace(spec, format=layout.to_json())
+
+    if config.y_columns:
+        data = Rows(x, y, group, split)
+        if order:
+            spec = with_forecast(data, config, spec, order.name)
+        dataset = regression_dataset(data, names, config, spec, notes)
+    else:
+        label, classes = group, names
+        if config.task_column:
+            label, classes = rows.groups(table, config.label_column, notes)
+        assert spec.x_scaling is not None
+        x, task = spec.x_scaling.apply(x).astype(np.float32), group if config.task_column else None
+        dataset = labelled_dataset(x, label, classes, split, config, spec, task)
+    summary = (f"Read {table.name}", *dataset.summary, *_describe(Layout.of(spec)), *notes)
+    return dataclasses.replace(dataset, summary=summary)
+
+
+def _stored_layout(spec: Spec, config: DataConfig) -> Layout:
+    """A trained model's layout, if the flags ask for the same columns."""
+    layout = Layout.of(spec)
+    order = [layout.forecast.order] if layout.forecast else []
+    inputs = [column.name for column in layout.inputs]
+    asked_order = [config.order_column] if config.order_column else []
+    for flag, asked, known in (
+        ("y_columns", config.y_columns, [column.name for column in layout.outputs]),
+        ("order_column", asked_order, order),
+        ("x_columns", [*asked_order, *(config.x_columns or inputs)], inputs),
+    ):
+        if set(map(folded, asked)) != set(map(folded, known)):
+            raise MetaFunError(
+                f"the model was trained with --{flag}={','.join(known)}; give the same, or train "
+                "a new one without --init_from"
+            )
+    return layout
+
+
+def _order_column(
+    table: Table, config: DataConfig, kinds: dict[str, Kind], stored: Layout | None
+) -> Column | None:
+    if not config.order_column:
+        return None
+    if stored:
+        return stored.order
+    name = find_column(table.frame, config.order_column, table.name)
+    if kinds[name] == "category":
+        table.refuse(name, ~rows.blank(table, name), "is no time; use numbers or YYYY-MM-DD dates")
+    return Column(name, kinds[name])
+
+
+def _given_splits(
+    table: Table, config: DataConfig, trained: bool, notes: Notes
+) -> Int[np.ndarray, " rows"] | None:
+    if not config.split_column:
+        return None
+    if trained and not matching_columns(table.frame, config.split_column):
+        notes.append(f"there is no column {config.split_column!r}, so every row is a test row")
+        return np.full(len(table), SPLITS.index("test"))
+    given = rows.split_numbers(table, config.split_column)
+    if (given < 0).any():
+        table.refuse(config.split_column, given < 0, "must be train, val or test")
+    return given
+
+
+def _fit_layout(
+    table: Table,
+    config: DataConfig,
+    kinds: dict[str, Kind],
+    y: np.ndarray,
+    train: Bool[np.ndarray, " rows"],
+    notes: Notes,
+) -> Layout:
+    inputs = tuple(fit_input(table, name, kind, train) for name, kind in kinds.items())
+    if constant := [column.name for column in inputs if not column.width]:
+        notes.append(f"left out, as they are the same in every training row: {some(constant, 20)}")
+    if len(constant) == len(inputs):
+        raise MetaFunError(f"{table.name} has no input column that varies in training; add one")
+    outputs = tuple(
+        Column.of_values(name, "number", values)
+        for name, values in zip(config.y_columns, y[train].T, strict=True)
+    )
+    return Layout(inputs, outputs, config.task_column, config.label_column)
+
+
+def _x_scaling(x: np.ndarray) -> Scaling:
+    """Features of 0s and 1s are only centred: scaled, a rare one would dwarf the others."""
+    shift, scale = Scaling.fit(x)
+    return Scaling(shift, np.where(((x == 0) | (x == 1)).all(0), 1, scale))
+
+
+def _describe(layout: Layout) -> list[str]:
+    lines = {
+        "task": layout.task,
+        "label": layout.label,
+        "outputs": ", ".join(column.name for column in layout.outputs),
+        "inputs": ", ".join(column.describe() for column in layout.inputs if column.width),
+    }
+    if forecast := layout.forecast:
+        lines["forecast"] = (
+            f"up to {forecast.horizon:g} ahead in {forecast.order}, from the latest "
+            f"{forecast.window} rows"
+        )
+    return [f"{role}: {text}" for role, text in lines.items() if text]
