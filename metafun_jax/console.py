@@ -8,6 +8,11 @@ def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
+def warn(source: str, notes: Iterable[str]) -> None:
+    for note in notes:
+        say(f"warning: {source}: {note}")
+
+
 def some(names: Iterable[object], most: int = 5) -> str:
     """The first few names, quoted, and how many more there are."""
     texts = [repr(str(name)) for name in names]

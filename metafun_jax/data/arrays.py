@@ -5,13 +5,20 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Shaped
 
+from metafun_jax.console import warn
 from metafun_jax.data.dataset import Spec
 from metafun_jax.errors import MetaFunError
+
+_FAR = 5  # Standard deviations from the training mean.
 
 
 def encode_inputs(spec: Spec, x: Any, name: str) -> Float[np.ndarray, "points inputs"]:
     """The "arrays" format: numbers, as wide as the model's inputs."""
-    return numbers(x, name, spec.x_dim)
+    x = numbers(x, name, spec.x_dim)
+    if spec.x_scaling and (far := np.abs(spec.x_scaling.apply(x)) > _FAR).any():
+        rows = f"{far.any(1).sum():,} rows (such as {x[far][0]:g})"
+        warn(name, [f"{rows} are far outside the training range, so predictions are unreliable"])
+    return x
 
 
 def numbers(values: Any, name: str, width: int | None = None) -> Float[np.ndarray, "rows width"]:

@@ -7,9 +7,11 @@ from flax import nnx
 
 from metafun_jax.config import Config, Task
 from metafun_jax.data.dataset import Spec
+from metafun_jax.data.tables.forecast import Forecast
 from metafun_jax.layers.backbones import Conv4
 from metafun_jax.models import baselines
 from metafun_jax.models.base import Model
+from metafun_jax.models.forecaster import Forecaster
 from metafun_jax.models.metafun import MetaFunClassifier, MetaFunRegressor
 from metafun_jax.models.wrappers import WithBackbone
 
@@ -31,8 +33,13 @@ MODELS: dict[str, dict[Task, Callable[..., Model]]] = {
 def build_model(config: Config, spec: Spec, factory: ModelFactory | None = None) -> Model:
     """The model as it is trained: it reads and predicts standardised values."""
     rngs = nnx.Rngs(config.training.seed)
-    if factory is not None:
-        return factory(config.model, spec, rngs)
+    model = factory(config.model, spec, rngs) if factory else _built_in(config, spec, rngs)
+    if forecast := Forecast.of(spec):
+        return Forecaster(model, forecast.feature, forecast.window, forecast.y_change)
+    return model
+
+
+def _built_in(config: Config, spec: Spec, rngs: nnx.Rngs) -> Model:
     model = MODELS[config.model_name][config.task]
     if len(spec.x_shape) == 3:
         backbone = Conv4(spec.x_shape, augmentation=config.data.augment, rngs=rngs)

@@ -4,11 +4,13 @@ from typing import Any
 
 import numpy as np
 
+from metafun_jax.console import warn
 from metafun_jax.core import Context
 from metafun_jax.data.arrays import class_labels, numbers
 from metafun_jax.data.dataset import Spec
 from metafun_jax.data.scaling import Scaling
 from metafun_jax.data.sources import encode_inputs
+from metafun_jax.data.tables.forecast import Forecast
 from metafun_jax.errors import MetaFunError
 
 MAX_CONTEXT = 100_000
@@ -32,8 +34,24 @@ def padded(array: np.ndarray, size: int) -> np.ndarray:
     return result
 
 
-def model_inputs(spec: Spec, x: Any, name: str) -> np.ndarray:
-    return standardised(encode_inputs(spec, x, name), spec.x_scaling)
+def context_inputs(spec: Spec, x: Any) -> tuple[np.ndarray, Scaling | None]:
+    """Standardised inputs, and the scaling that this task's targets must share.
+
+    A forecast counts time from its context's end, so that float32 loses nothing of it.
+    """
+    x, scaling = encode_inputs(spec, x, "x_context"), spec.x_scaling
+    if scaling and len(x) and (forecast := Forecast.of(spec)):
+        scaling = scaling._replace(shift=scaling.shift.copy())
+        scaling.shift[forecast.feature] = x[:, forecast.feature].max()
+    return standardised(x, scaling), scaling
+
+
+def target_inputs(spec: Spec, x: Any, scaling: Scaling | None) -> np.ndarray:
+    x = encode_inputs(spec, x, "x_target")
+    if scaling and scaling is not spec.x_scaling and (forecast := Forecast.of(spec)):
+        time = forecast.feature
+        warn("x_target", forecast.out_of_reach(x[:, time] - scaling.shift[time]))
+    return standardised(x, scaling)
 
 
 def standardised(values: np.ndarray, scaling: Scaling | None) -> np.ndarray:
@@ -53,7 +71,7 @@ def model_outputs(spec: Spec, y: Any, name: str) -> tuple[np.ndarray, np.ndarray
 
 
 def padded_context(x: np.ndarray, y: np.ndarray, ways: int | None) -> Context:
-    """One task's context, from `model_inputs` and `model_outputs`."""
+    """One task's context, from `context_inputs` and `model_outputs`."""
     if len(x) != len(y):
         raise MetaFunError(f"x_context has {len(x):,} points but y_context has {len(y):,}")
     if len(x) > MAX_CONTEXT or len(x) * (ways or 1) > MAX_CONTEXT_PAIRS:

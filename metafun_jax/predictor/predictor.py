@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import numbers
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -12,6 +12,7 @@ from jaxtyping import Array
 
 from metafun_jax.config.training import Checkpoint
 from metafun_jax.core import Context, Prediction
+from metafun_jax.data.scaling import Scaling
 from metafun_jax.errors import MetaFunError
 from metafun_jax.layers import State
 from metafun_jax.models import Model
@@ -21,6 +22,9 @@ from metafun_jax.models.wrappers import Scaled
 from metafun_jax.predictor import inputs
 from metafun_jax.predictor.results import Result, to_result
 from metafun_jax.runs.trained import TrainedRun
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 MAX_ITERS = 100_000
 
@@ -63,17 +67,25 @@ class Predictor:
 
     def adapt(self, x_context: Any, y_context: Any, num_iters: int | None = None) -> "Adapted":
         """Learns one task, to predict any number of times. An empty context gives the prior."""
-        x = inputs.model_inputs(self.spec, x_context, "x_context")
+        x, x_scaling = inputs.context_inputs(self.spec, x_context)
         y, classes = inputs.model_outputs(self.spec, y_context, "y_context")
         context = inputs.padded_context(x, y, None if classes is None else len(classes))
         state = self.compiled_adapt(self.weights, context, checked_iters(num_iters))
-        return Adapted(self, state, classes)
+        return Adapted(self, state, classes, x_scaling)
 
     def predict(
         self, x_context: Any, y_context: Any, x_target: Any, num_iters: int | None = None
     ) -> Result:
         """`adapt`, then predict: `.mean` and `.std`, or `.labels`, `.probs` and `.classes`."""
         return self.adapt(x_context, y_context, num_iters).predict(x_target)
+
+    def predict_table(
+        self, context: "pd.DataFrame", target: "pd.DataFrame", num_iters: int | None = None
+    ) -> "pd.DataFrame":
+        """`target` with the columns that `metafun predict` adds. The frames may hold many tasks."""
+        from metafun_jax.predictor import tables  # Arrays have no need of pandas.
+
+        return tables.predict_frames(self, context, target, num_iters)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,10 +95,11 @@ class Adapted:
     predictor: Predictor
     state: State
     classes: np.ndarray | None
+    x_scaling: Scaling | None
 
     def predict(self, x_target: Any) -> Result:
         predictor = self.predictor
-        x = inputs.model_inputs(predictor.spec, x_target, "x_target")
+        x = inputs.target_inputs(predictor.spec, x_target, self.x_scaling)
         # Blocks of one size bound the memory and share one compilation.
         most = 256 if x.ndim > 2 else 4096 if self.classes is None else 1024
         size = min(inputs.bucket(len(x)), most)
