@@ -3,7 +3,7 @@
 import zipfile
 import zlib
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Shaped
@@ -19,11 +19,12 @@ _LARGEST = 1e15  # Sums of squares of larger features overflow float32.
 
 
 class Features(NamedTuple):
-    path: Path
+    path: Path | str
     x: Float[np.ndarray, "rows features"]
     y: Shaped[np.ndarray, " rows"] | None = None
     names: Shaped[np.ndarray, " rows"] | None = None
     encoder: str | None = None
+    split: Shaped[np.ndarray, " rows"] | None = None  # "train", "val" or "test".
 
 
 def load(config: DataConfig, spec: Spec | None) -> Dataset:
@@ -40,9 +41,17 @@ def load(config: DataConfig, spec: Spec | None) -> Dataset:
 
 
 def read_features(path: Path) -> Features:
+    arrays: dict[str, Any] = read_arrays(path)
+    if "encoder" in arrays:
+        arrays["encoder"] = str(arrays["encoder"])
+    return checked(Features(path, **arrays))
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    """Those of a file's arrays that `Features` names, unchecked."""
     try:
         with zipfile.ZipFile(path), np.load(path) as file:
-            arrays = {name: file[name] for name in ("x", "y", "names", "encoder") if name in file}
+            arrays = {name: file[name] for name in Features._fields[1:] if name in file}
     except (zipfile.BadZipFile, zlib.error, EOFError) as error:
         raise MetaFunError(f"{path} is not a whole .npz file ({error}); save it again") from None
     except ValueError as error:
@@ -53,21 +62,22 @@ def read_features(path: Path) -> Features:
         raise MetaFunError(
             f"{path} has no array named x; save it with np.savez(path, x=..., y=...)"
         )
-    encoder = str(arrays["encoder"]) if "encoder" in arrays else None
-    return checked(Features(path, arrays["x"], arrays.get("y"), arrays.get("names"), encoder))
+    return arrays
 
 
 def checked(features: Features) -> Features:
-    path, x, y, names, _ = features
+    path, x, y, names, _, split = features
     x = numbers(x, f"x of {path}")
     if not len(x):
         raise MetaFunError(f"{path} has no rows")
     if max(float(x.max()), -float(x.min())) > _LARGEST:
         raise MetaFunError(f"x of {path} has values beyond {_LARGEST:g}; scale them down")
     y = None if y is None else class_labels(y, f"y of {path}")
-    for name, column in (("y", y), ("names", names)):
+    for name, column in (("y", y), ("names", names), ("split", split)):
         if column is not None and column.shape != (len(x),):
             raise MetaFunError(f"{path} has {len(x):,} rows of x, but {name} is {column.shape}")
+    if split is not None and not np.isin(split, SPLITS).all():
+        raise MetaFunError(f"split of {path} must hold only {', '.join(SPLITS)}")
     return features._replace(x=x.astype(np.float32, copy=False), y=y)
 
 
@@ -108,4 +118,6 @@ def feature_dataset(
     split = None
     if None not in files:
         split = np.repeat([SPLITS.index(name) for name in files], [len(part.x) for part in parts])
+    elif (given := files[None].split) is not None:
+        split = np.argmax(given[:, None] == np.array(SPLITS), -1)
     return class_dataset(x, labels, split, config, spec)

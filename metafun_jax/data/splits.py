@@ -8,6 +8,12 @@ from metafun_jax.console import some
 from metafun_jax.errors import MetaFunError
 
 SPLITS = ("train", "val", "test")
+# What people call them, and the index of each in SPLITS.
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), 0),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), 1),
+    **dict.fromkeys(("test", "testing"), 2),
+}
 _HELD_OUT = 0.2  # Of the groups, for each of val and test.
 
 

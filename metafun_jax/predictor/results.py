@@ -1,6 +1,7 @@
 """Predictions in the user's own units and labels."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Shaped
@@ -8,6 +9,8 @@ from jaxtyping import Float, Shaped
 from metafun_jax.core import Categorical, Prediction
 from metafun_jax.data.dataset import Spec
 from metafun_jax.errors import MetaFunError
+
+MAX_PROBABILITIES = 2**28  # Target rows times classes.
 
 
 class RegressionPrediction(NamedTuple):
@@ -39,3 +42,30 @@ def to_result(prediction: Prediction, spec: Spec, classes: np.ndarray | None) ->
         return ClassPrediction(classes[logits.argmax(-1)], probs, classes)
     mean, std = prediction if spec.y_scaling is None else spec.y_scaling.restore(*prediction)
     return RegressionPrediction(np.asarray(mean), None if std is None else np.asarray(std))
+
+
+def regression_columns(
+    mean: np.ndarray, std: np.ndarray | None, outputs: Sequence[str]
+) -> dict[str, np.ndarray]:
+    """The columns that a regression adds to an output table."""
+    return {
+        f"{name}_{part}": values[:, index]
+        for index, name in enumerate(outputs)
+        for part, values in (("mean", mean), ("std", std))
+        if values is not None
+    }
+
+
+def class_columns(labels: Any, probs: np.ndarray, classes: np.ndarray) -> dict[str, Any]:
+    """The columns that a classification adds to an output table."""
+    return {"predicted_label": labels} | {
+        f"prob_{name}": probs[:, index] for index, name in enumerate(classes)
+    }
+
+
+def check_probabilities(rows: int, classes: int, name: str) -> None:
+    if rows * classes > MAX_PROBABILITIES:
+        raise MetaFunError(
+            f"{rows:,} rows by {classes:,} classes is more than {MAX_PROBABILITIES:,} "
+            f"probabilities; predict {name} in parts"
+        )

@@ -20,9 +20,14 @@ from metafun_jax.errors import MetaFunError
 from metafun_jax.predictor import inputs
 from metafun_jax.predictor.batches import predict_tasks
 from metafun_jax.predictor.predictor import Predictor, checked_iters
-from metafun_jax.predictor.results import ClassPrediction, RegressionPrediction, to_result
-
-MAX_PROBABILITIES = 2**28  # Target rows times classes.
+from metafun_jax.predictor.results import (
+    ClassPrediction,
+    RegressionPrediction,
+    check_probabilities,
+    class_columns,
+    regression_columns,
+    to_result,
+)
 
 
 @dataclasses.dataclass
@@ -145,11 +150,7 @@ def _regress(
             parts.pop("std", None)
         else:
             std[own] = result.std
-    return {
-        f"{column.name}_{part}": values[:, index]
-        for index, column in enumerate(layout.outputs)
-        for part, values in parts.items()
-    }
+    return regression_columns(mean, parts.get("std"), [column.name for column in layout.outputs])
 
 
 def _from_now(forecast: Forecast, known: _Side, asked: _Side, now: float) -> None:
@@ -170,11 +171,7 @@ def _classify(
 ) -> dict[str, Any]:
     spec = predictor.spec
     label, names = rows.groups(known.table, layout.label, known.notes)
-    if len(asked.x) * len(names) > MAX_PROBABILITIES:
-        raise MetaFunError(
-            f"{len(asked.x):,} rows by {len(names):,} classes is more than {MAX_PROBABILITIES:,} "
-            f"probabilities; predict {asked.table.name} in parts"
-        )
+    check_probabilities(len(asked.x), len(names), asked.table.name)
     x, x_target = (inputs.standardised(side.x, spec.x_scaling) for side in (known, asked))
     classes, contexts = [], []
     for own in known.tasks:
@@ -192,6 +189,4 @@ def _classify(
         assert isinstance(result, ClassPrediction)
         predicted[own], probs[np.ix_(own, classes[task])] = result.labels, result.probs
     originals = known.table[layout.label].iloc[np.unique(label, return_index=True)[1]]
-    return {"predicted_label": originals.array[predicted]} | {
-        f"prob_{name}": probs[:, index] for index, name in enumerate(names)
-    }
+    return class_columns(originals.array[predicted], probs, names)

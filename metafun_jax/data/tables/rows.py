@@ -8,15 +8,10 @@ import pandas as pd
 from jaxtyping import Float, Int, Shaped
 
 from metafun_jax.console import some
+from metafun_jax.data.splits import SPLIT_NAMES
 from metafun_jax.data.tables.cells import Table
 from metafun_jax.data.tables.columns import Column, Notes
 from metafun_jax.data.tables.reading import folded
-
-_SPLIT_NAMES = {
-    **dict.fromkeys(("train", "training"), 0),
-    **dict.fromkeys(("val", "valid", "validation", "dev"), 1),
-    **dict.fromkeys(("test", "testing"), 2),
-}
 
 
 def labelled(
@@ -57,4 +52,4 @@ def groups(
 def split_numbers(table: Table, column: str) -> Int[np.ndarray, " rows"]:
     """Each row's index in SPLITS, or -1 for any other text."""
     index, names = pd.factorize(table.text(column))
-    return np.array([_SPLIT_NAMES.get(folded(name), -1) for name in names], int)[index]
+    return np.array([SPLIT_NAMES.get(folded(name), -1) for name in names], int)[index]

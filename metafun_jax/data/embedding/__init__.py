@@ -1,0 +1,1 @@
+"""Feature files from images and texts, through a pretrained Hugging Face encoder."""

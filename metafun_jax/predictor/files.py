@@ -1,0 +1,102 @@
+"""Predicting from .npz files and from folders of images."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from metafun_jax.data import features
+from metafun_jax.data.arrays import numbers
+from metafun_jax.data.dataset import Spec
+from metafun_jax.data.images.folders import labelled, list_images
+from metafun_jax.data.tables.writing import write_table
+from metafun_jax.errors import MetaFunError
+from metafun_jax.predictor import results
+from metafun_jax.predictor.predictor import Predictor
+
+
+class _Task(NamedTuple):
+    x_context: Any
+    y_context: np.ndarray
+    x_target: Any
+    kept: dict[str, Any]  # What the output says of each target, beside its prediction.
+
+
+def predict_files(
+    predictor: Predictor, context: Path, target: Path, output: Path, num_iters: int | None
+) -> int:
+    """Writes each target's name and prediction, and returns how many there are."""
+    spec = predictor.spec
+    if spec.format["kind"] == "images":
+        read = _images
+    else:
+        read = _features if spec.task == "classification" else _points
+    for path in (context, target):
+        _check_form(spec, path)
+    task = read(spec, context, target)
+    adapted = predictor.adapt(task.x_context, task.y_context, num_iters)
+    if adapted.classes is not None:
+        results.check_probabilities(len(task.x_target), len(adapted.classes), str(target))
+    result = adapted.predict(task.x_target)
+    if isinstance(result, results.ClassPrediction):
+        added = results.class_columns(*result)
+    else:
+        outputs = ["y"] if spec.y_dim == 1 else [f"y{index}" for index in range(spec.y_dim)]
+        added = results.regression_columns(*result, outputs)
+    write_table(pd.DataFrame(task.kept | added), output)
+    return len(task.x_target)
+
+
+def _check_form(spec: Spec, path: Path) -> None:
+    npz = path.suffix.lower() == ".npz" and not path.is_dir()
+    if spec.format["kind"] == "images":
+        if npz:
+            raise MetaFunError(f"this model reads pixels; give a folder of images, not {path}")
+    elif not npz:
+        encoder = spec.format.get("encoder")
+        remedy = f"make one with `metafun embed --encoder={encoder}`" if encoder else "give one"
+        raise MetaFunError(f"this model reads .npz files, and {path} is not one; {remedy}")
+
+
+def _images(spec: Spec, context: Path, target: Path) -> _Task:
+    known, asked = labelled(list_images(context)), list_images(target)
+    assert known.labels is not None
+    return _Task(known.paths, known.labels, asked.paths, {"name": asked.names})
+
+
+def _features(spec: Spec, context: Path, target: Path) -> _Task:
+    known, asked = features.read_features(context), features.read_features(target)
+    if known.encoder and not spec.format.get("encoder"):  # The two must still agree.
+        spec = Spec(spec.task, spec.x_shape, format={"encoder": known.encoder})
+    for part in (known, asked):
+        features.check_against(spec, part)
+    kept = {"name": _names(asked.names, len(asked.x), target)}
+    if asked.y is not None:
+        kept["label"] = asked.y
+    return _Task(known.x, features.labels_of(known), asked.x, kept)
+
+
+def _points(spec: Spec, context: Path, target: Path) -> _Task:
+    known, asked = features.read_arrays(context), features.read_arrays(target)
+    if "y" not in known:
+        raise MetaFunError(f"{context} has no array named y; the context needs outputs")
+    x, y = (
+        numbers(known[k], f"{k} of {context}", n) for k, n in (("x", spec.x_dim), ("y", spec.y_dim))
+    )
+    if len(x) != len(y):
+        raise MetaFunError(f"{context} has {len(x):,} rows of x, but {len(y):,} of y")
+    x_target = numbers(asked["x"], f"x of {target}", spec.x_dim)
+    inputs = {f"x{i}" if spec.x_dim > 1 else "x": column for i, column in enumerate(x_target.T)}
+    return _Task(
+        x, y, x_target, {"name": _names(asked.get("names"), len(x_target), target)} | inputs
+    )
+
+
+def _names(names: np.ndarray | None, count: int, path: Path) -> np.ndarray:
+    """A file's names for its rows, or else their numbers from 0."""
+    if names is None:
+        return np.arange(count)
+    if names.shape != (count,):
+        raise MetaFunError(f"{path} has {count:,} rows of x, but names is {names.shape}")
+    return np.char.decode(names) if names.dtype.kind == "S" else names
