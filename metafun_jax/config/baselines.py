@@ -5,6 +5,7 @@ from typing import Any
 
 from metafun_jax.config.metafun import ModelConfig
 from metafun_jax.config.options import option
+from metafun_jax.errors import MetaFunError
 
 _IMAGE_SOURCES = ("images", "omniglot", "tfds")
 
@@ -76,6 +77,13 @@ class ANPConfig(CNPConfig):
     self_attention_layers: int = option(
         2, "Layers of self-attention over the context.", at_least=0, below=65
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.hidden_dim % self.heads:
+            raise MetaFunError(
+                f"--hidden_dim={self.hidden_dim} must be a multiple of --heads={self.heads}"
+            )
 
     @classmethod
     def defaults(cls, source: str) -> dict[str, Any]:

@@ -10,7 +10,6 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from metafun_jax.config.baselines import ANPConfig
 from metafun_jax.core import Context, Gaussian, attention
 from metafun_jax.core.pooling import Weights, operator
-from metafun_jax.errors import MetaFunError
 from metafun_jax.layers.mlp import MLP, dense
 from metafun_jax.models.base import Model
 from metafun_jax.models.baselines.parts import input_mlp
@@ -62,8 +61,6 @@ class ANP(Model):
     def __init__(self, x_dim: int, y_dim: int, config: ANPConfig, *, rngs: nnx.Rngs):
         self.config = config
         width, heads = config.hidden_dim, config.heads
-        if width % heads:
-            raise MetaFunError(f"--hidden_dim={width} must be a multiple of --heads={heads}")
         hidden = [width] * config.num_layers
         self.embedding = nnx.Linear(
             x_dim,

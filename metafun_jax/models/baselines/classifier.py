@@ -29,14 +29,14 @@ class FeatureClassifier(Model):
     def fit_statistics(
         self, x: Float[np.ndarray, "rows inputs"], labels: Int[np.ndarray, " rows"]
     ) -> None:
-        rows = self._normalized(x[:: len(x) // _STATISTICS_ROWS + 1].astype(np.float64))
+        rows = self.normalized(x[:: len(x) // _STATISTICS_ROWS + 1].astype(np.float64))
         self.centre[...] = jnp.asarray(rows.mean(0), jnp.float32)
         self.spread[...] = jnp.asarray(np.sqrt(rows.var(0).sum()) or 1.0, jnp.float32)
 
     def features(
         self, x: Float[Array, "points inputs"], key: PRNGKeyArray | None
     ) -> Float[Array, "points width"]:
-        x = (self._normalized(x) - self.centre[...][None]) / self.spread[...]
+        x = (self.normalized(x) - self.centre[...][None]) / self.spread[...]
         x = dropout(x, self.config.dropout, key)
         # Classes of plain columns differ in place, not direction: linear heads need an intercept.
         return x if self.config.normalize else jnp.pad(x, ((0, 0), (0, 1)), constant_values=1)
@@ -62,7 +62,7 @@ class FeatureClassifier(Model):
         losses = prediction.loss(episode.y_target, self.config.label_smoothing)
         return masked_mean(losses, episode.target_mask) + self.state_penalty(state)
 
-    def _normalized(self, x: Points) -> Points:
+    def normalized(self, x: Points) -> Points:
         return unit(x) if self.config.normalize else x
 
 

@@ -20,16 +20,19 @@ class ProtoNet(FeatureClassifier):
         self.embedding = identity_layer(self.width, rngs)
         self.log_scale = nnx.Param(jnp.log(jnp.float32(_INITIAL_SCALE)))
 
+    def embed(self, features: Float[Array, "points width"]) -> Float[Array, "points width"]:
+        # With one shot, a prototype's length is mostly noise that would bias its class's logit.
+        return self.normalized(self.embedding(features))
+
     def adapt_task(
         self, context: Context, num_iters: int, history: bool, key: PRNGKeyArray | None
     ) -> tuple[Array, Array]:
         x, one_hot, class_mask = self.read(context, key)
-        # The embedding is linear, so it can follow the mean.
-        prototypes = self.embedding(class_means(x, one_hot))
+        prototypes = class_means(self.embed(x), one_hot)
         return class_mask, prototypes[None] if history else prototypes
 
     def predict_task(
         self, memory: Array, adapted: Float[Array, "ways width"], x: Array, key: PRNGKeyArray | None
     ) -> Categorical:
-        distances = squared_distances(self.embedding(self.features(x, key)), adapted, memory)
+        distances = squared_distances(self.embed(self.features(x, key)), adapted, memory)
         return Categorical.masked(-jnp.exp(self.log_scale[...]) * distances, memory)
