@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from metafun_jax.core import Context
+from metafun_jax.core.losses import anytime_weights
 from metafun_jax.layers import Local
 from metafun_jax.layers.encoder import Representation
 from metafun_jax.models.weights import weights_of
@@ -48,7 +49,7 @@ class Plain:
         config, w, n = self.config, self.w, len(x_context)
         x = self.features(jnp.concatenate([x_context, x_target]))
         mask = jnp.ones(n, bool) if mask is None else mask
-        context = Context(x[:n], y, mask, ways and jnp.ones(ways, bool))
+        context = Context(x[:n], y - self.trend(x_context), mask, ways and jnp.ones(ways, bool))
         pool, density = self.pooling(x, context)
         alpha = w["encoder.step_size"]
 
@@ -97,8 +98,7 @@ class Plain:
 
         if not config.anytime:
             return loss(r[-1])
-        weights = jnp.arange(1, config.num_iters + 1) ** 2
-        return jax.vmap(loss)(r[1:]) @ weights / weights.sum()
+        return jax.vmap(loss)(r[1:]) @ anytime_weights(config.num_iters)
 
     def penalty(self):
         config, w, total = self.config, self.w, 0.0
@@ -115,7 +115,10 @@ class Plain:
         return total + (self.model.metric.penalty() if self.classifies and config.metric else 0)
 
     def retention(self):
-        return 1.0
+        return jax.nn.sigmoid(self.w["encoder.retention"]) if "encoder.retention" in self.w else 1.0
+
+    def trend(self, x):
+        return x @ self.w["slopes"] if "slopes" in self.w else 0
 
     def features(self, x):
         if not self.classifies:
@@ -200,7 +203,7 @@ class Plain:
         if self.classifies:
             return raw
         mean, spread = jnp.split(raw, 2, -1)
-        return mean, config.min_std + (1 - config.min_std) * jax.nn.softplus(spread)
+        return mean + self.trend(x), config.min_std + (1 - config.min_std) * jax.nn.softplus(spread)
 
     def point_losses(self, prediction, y):
         if self.classifies:

@@ -31,8 +31,21 @@ _FEATURES: dict[str, Any] = {
 _IMAGES: dict[str, Any] = {}
 
 DATA_DEFAULTS: dict[tuple[str, Task], dict[str, Any]] = {
-    ("sinusoid", "regression"): {"shots": "3:12", "queries": 10},
-    ("gp", "regression"): {"shots": "3:46", "queries": "3:46", "max_points": 49},
+    ("sinusoid", "regression"): {
+        "shots": "1:12",
+        "queries": 16,
+        "steps": 12_000,
+        "eval_every": 1000,
+        "checkpoint_every": 2000,
+    },
+    ("gp", "regression"): {
+        "shots": "3:46",
+        "queries": "3:46",
+        "max_points": 49,
+        "steps": 30_000,
+        "eval_every": 2000,
+        "checkpoint_every": 2000,
+    },
     ("table", "regression"): {"shots": "1:20", "queries": 20},
     ("table", "classification"): _FEATURES,
     ("features", "classification"): _FEATURES,
@@ -59,6 +72,7 @@ _PAPER = {
     "schedule": "constant",
     "clip_norm": 0.0,
     "weight_decay": 0.0,
+    "average_decay": 0.0,
     "patience": 0,
 }
 
@@ -69,6 +83,9 @@ PRESETS: dict[str, dict[Task, dict[str, Any]]] = {
             **_PAPER,
             "batch_size": 16,
             "decoder": "conditioned",
+            "damping": False,
+            "linear_trend": False,
+            "warm_starts": 0.0,
             "loss": "mse",
             "min_std": 0.1,
             "context_loss": True,

@@ -6,6 +6,9 @@ from typing import Any, Literal
 from metafun_jax.config.options import Options, option
 from metafun_jax.errors import MetaFunError
 
+_WIDEST = 16_385
+_LINEAR_WEIGHTS = {"decoder": ("linear_weights",)}
+
 
 @dataclasses.dataclass(frozen=True)
 class ModelConfig(Options):
@@ -21,9 +24,9 @@ class ModelConfig(Options):
 class MetaFunConfig(ModelConfig):
     """What the regressor and the classifier share."""
 
-    num_iters: int = option(4, "Iterations T.", at_least=1, below=100_001)
-    repr_dim: int = option(64, "Channels R of the representation.", at_least=1, below=16_385)
-    hidden_dim: int = option(64, "Hidden width H.", at_least=1, below=16_385)
+    num_iters: int = option(6, "Iterations T.", at_least=1, below=100_001)
+    repr_dim: int = option(64, "Channels R of the representation.", at_least=1, below=_WIDEST)
+    hidden_dim: int = option(64, "Hidden width H.", at_least=1, below=_WIDEST)
     num_layers: int = option(2, "Hidden layers L of each MLP.", at_least=1, below=65)
     initial: Literal["zero", "constant", "parametric"] = option("zero", "Initial representation.")
     pooling: Literal["multiscale", "attention", "deep_kernel", "se_kernel"] = option(
@@ -36,8 +39,7 @@ class MetaFunConfig(ModelConfig):
         below=65,
         needs={"pooling": ("attention", "deep_kernel")},
     )
-    update: Literal["neural", "gradient"] = option("neural", "Local update.")
-    step_size: float = option(0.1, "Initial value of the learned step size alpha.", above=0)
+    step_size: float = option(1.0, "Initial value of the learned step size alpha.", above=0)
     anytime: bool = option(True, "Put a loss on every iteration, not on the last alone.")
     l2_weight: float = option(0.0, "Penalty on the squares of the dense weights.", at_least=0)
     remat: bool = option(False, "Recompute iterations in the backward pass, to save memory.")
@@ -47,50 +49,68 @@ class MetaFunConfig(ModelConfig):
 class RegressorConfig(MetaFunConfig):
     """MetaFun for regression."""
 
-    decoder: Literal["conditioned", "hypernetwork", "none"] = option("conditioned", "Decoder.")
+    update: Literal["residual", "neural", "gradient"] = option("residual", "Local update.")
+    decoder: Literal["residual", "conditioned", "hypernetwork", "none"] = option(
+        "residual", "Decoder."
+    )
+    heads: int = option(
+        4,
+        "Heads of the multiscale pooling.",
+        at_least=1,
+        needs={"pooling": ("multiscale",), "decoder": ("residual", "conditioned", "hypernetwork")},
+    )
+    damping: bool = option(True, "Keep only a learned share of earlier updates at each iteration.")
+    warm_starts: float = option(
+        0.15,
+        "With --anytime, the share of steps that begin after extra iterations.",
+        at_least=0,
+        below=1,
+    )
+    linear_trend: bool = option(
+        True, "Learn one linear trend for all tasks, and adapt to the rest."
+    )
+    input_decay: float = option(
+        10.0,
+        "Weight decay of the residual networks' weights on x, against overfitting to few tasks.",
+        at_least=0,
+    )
     loss: Literal["gaussian", "mse"] = option(
         "gaussian", "Gaussian negative log-likelihood, or squared error with no uncertainty."
     )
-    min_std: float = option(0.1, "Floor of the predicted std.", above=0, below=1)
+    min_std: float = option(0.002, "Floor of the predicted std, in scaled units.", above=0, below=1)
     context_loss: bool = option(False, "Add the loss on the context to that on the targets.")
+
+    @classmethod
+    def defaults(cls, source: str) -> dict[str, Any]:
+        return {
+            "optimizer": "muon",
+            "learning_rate": 2e-3,
+            "schedule": "linear",
+            "average_decay": 0.99,
+        }
 
 
 @dataclasses.dataclass(frozen=True)
 class ClassifierConfig(MetaFunConfig):
     """MetaFun for classification."""
 
-    num_iters: int = option(6, "Iterations T.", at_least=1, below=100_001)
     repr_dim: int = option(
-        64,
-        "Channels R of the representation.",
-        at_least=1,
-        below=16_385,
-        needs={"decoder": ("linear_weights",)},
+        64, "Channels R of the representation.", at_least=1, below=_WIDEST, needs=_LINEAR_WEIGHTS
     )
-    hidden_dim: int = option(16, "Hidden width H.", at_least=1, below=16_385)
+    hidden_dim: int = option(16, "Hidden width H.", at_least=1, below=_WIDEST)
     num_layers: int = option(1, "Hidden layers L of each MLP.", at_least=1, below=65)
-    step_size: float = option(1.0, "Initial value of the learned step size alpha.", above=0)
-    metric: bool = option(True, "Compare features under a learned metric, not just normalised.")
-    update: Literal["descent", "neural", "gradient"] = option("descent", "Local update.")  # type: ignore[assignment]
+    update: Literal["descent", "neural", "gradient"] = option("descent", "Local update.")
     decoder: Literal["scaled", "linear_weights", "none"] = option("scaled", "Decoder.")
+    metric: bool = option(True, "Compare features under a learned metric, not just normalised.")
     dropout: float = option(
-        0.0,
-        "Dropout rate of the inputs.",
-        at_least=0,
-        below=1,
-        needs={"decoder": ("linear_weights",)},
+        0.0, "Dropout rate of the inputs.", at_least=0, below=1, needs=_LINEAR_WEIGHTS
     )
     label_smoothing: float = option(0.0, "Label smoothing.", at_least=0, below=1)
     orthogonality_weight: float = option(
-        0.0,
-        "Penalty on correlation between the decoder's rows.",
-        at_least=0,
-        needs={"decoder": ("linear_weights",)},
+        0.0, "Penalty on correlation between the decoder's rows.", at_least=0, needs=_LINEAR_WEIGHTS
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.update == "descent" and self.decoder == "linear_weights":
-            raise MetaFunError(
-                "--decoder=linear_weights needs --update=neural or --update=gradient"
-            )
+            raise MetaFunError("--decoder=linear_weights needs --update=neural or gradient")

@@ -15,13 +15,21 @@ class TrainingConfig(Options):
     steps: int = option(2000, "Training steps. Raise it to extend a run.", at_least=1)
     seed: int = option(0, "Seed of the weights, the episodes and the noise.", at_least=0)
     batch_size: int = option(16, "Episodes a step, over all devices.", at_least=1, below=65_537)
-    optimizer: Literal["muon", "adam"] = option("adam", "Optimiser.")
+    optimizer: Literal["adam", "muon"] = option(
+        "adam", "Optimiser. muon takes the hidden matrices, at 5 times the rate, and Adam the rest."
+    )
     learning_rate: float = option(1e-3, "Peak learning rate.", above=0)
-    schedule: Literal["cosine", "constant"] = option(
-        "cosine", "Learning rate: a short warm-up and a cosine decay, or constant."
+    schedule: Literal["cosine", "linear", "constant"] = option(
+        "cosine", "Learning rate: a short warm-up and then a decay to zero, or constant."
     )
     clip_norm: float = option(1.0, "Largest gradient norm. 0 turns clipping off.", at_least=0)
     weight_decay: float = option(0.0, "Decoupled weight decay of the matrices.", at_least=0)
+    average_decay: float = option(
+        0.0,
+        "Validate and keep a moving average of the weights, with this decay.",
+        at_least=0,
+        below=1,
+    )
     compute_dtype: Literal["float32", "bfloat16"] = option(
         "float32", "Type of the matrix products in training. Weights stay float32."
     )

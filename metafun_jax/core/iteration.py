@@ -37,6 +37,7 @@ def iterate(
     num_iters: int,
     *,
     retention: ArrayLike = 1.0,
+    warm_start: ArrayLike | None = None,
     history: bool = False,
     remat: bool = False,
 ) -> Float[Array, "..."]:
@@ -50,6 +51,8 @@ def iterate(
       step_size: alpha.
       num_iters: T.
       retention: S <- retention S + u. The paper has 1; less draws r back towards r0.
+      warm_start: a number of iterations, which may be traced, to run first and without
+        gradients. Training from there teaches the update to be stable past T.
       history: return S after 0, 1, ..., T iterations, along a new first axis.
       remat: recompute each iteration in the backward pass instead of storing it.
 
@@ -64,12 +67,15 @@ def iterate(
     """
     first = update(initial)
     start = jnp.zeros_like(first)
-    if num_iters == 0:
-        return start[None] if history else start
 
     def step(total: Array) -> Array:
-        return retention * total + update(represent(pool, initial, total, step_size))
+        kept = jnp.broadcast_to(retention, total.shape) * total
+        return kept + update(represent(pool, initial, total, step_size))
 
+    if warm_start is not None:
+        start = jax.lax.stop_gradient(jax.lax.fori_loop(0, warm_start, lambda _, s: step(s), start))
+    if warm_start is not None or num_iters == 0:
+        return unroll(step, start, num_iters, history=history, remat=remat)
     totals = unroll(step, first, num_iters - 1, history=history, remat=remat)
     return jnp.concatenate([start[None], totals]) if history else totals
 

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 
 def l2_penalty(matrices: Iterable[Array]) -> Float[Array, ""]:
@@ -18,7 +20,21 @@ def orthogonality_penalty(matrix: Float[Array, "rows columns"]) -> Float[Array, 
     return jnp.mean((gram / jnp.outer(norms, norms) - jnp.eye(len(gram))) ** 2)
 
 
-def anytime_loss(losses: Float[Array, " iterations"]) -> Float[Array, ""]:
-    """A mean of the losses after iterations 1..T, with weights t^2 that favour the late ones."""
-    weights = jnp.arange(1, len(losses) + 1) ** 2
-    return jnp.sum(weights * losses) / weights.sum()
+def anytime_weights(num_iters: int) -> Float[np.ndarray, " iterations"]:
+    """Weights of the losses after iterations 1..T: 3/4 on the last, the rest in proportion to t."""
+    earlier = np.arange(1, num_iters)
+    return np.append(0.25 * earlier / earlier.sum(), 0.75) if num_iters > 1 else np.ones(1)
+
+
+def sample_iterations(
+    num_iters: int, key: PRNGKeyArray | None
+) -> tuple[Int[Array, " chosen"], Float[Array, " chosen"]]:
+    """Iterations to decode, and their weights.
+
+    With a key, the last and one other: an unbiased estimate whose cost does not grow with T.
+    """
+    weights = anytime_weights(num_iters)
+    if key is None or num_iters <= 2:
+        return jnp.arange(1, num_iters + 1), jnp.asarray(weights)
+    earlier = 1 + jax.random.categorical(key, jnp.log(weights[:-1]))
+    return jnp.array([earlier, num_iters]), jnp.array([1 - weights[-1], weights[-1]])

@@ -20,11 +20,18 @@ MIN_BLOCK_ROWS = 64
 _NARROW = 4
 
 
+# Complex factors, as real and imaginary parts, that multiply each pair of channels: one for the
+# context points before pooling, and one for the queries after.
+_Factor = tuple[Float[Array, "heads _ pairs"], Float[Array, "heads _ pairs"]]
+Turns = tuple[_Factor, _Factor]
+
+
 class Weights(NamedTuple):
     """A pooling matrix for each head, and features that say how much data is near each query."""
 
     matrix: Float[Array, "heads queries context"]
     density: Float[Array, "queries features"]
+    turns: Turns | None = None
 
 
 def squared_distances(
@@ -62,18 +69,27 @@ def attention(
     return jnp.where(mask[None], jax.nn.softmax(jnp.where(mask[None], scores, MASKED_LOGIT)), 0)
 
 
-def pool_with(matrix: Float[Array, "*heads queries context"]) -> Pool:
+def pool_with(matrix: Float[Array, "*heads queries context"], turns: Turns | None = None) -> Pool:
     """The operator of a matrix. With several heads, each pools its own slice of the last axis."""
     heads = math.prod(matrix.shape[:-2])
 
     def pool(values: Array) -> Array:
-        if heads == 1:
+        if heads == 1 and turns is None:
             return jnp.tensordot(matrix.reshape(matrix.shape[-2:]), values, 1)
         sliced = values.reshape(*values.shape[:-1], heads, values.shape[-1] // heads)
-        pooled = jnp.einsum("hqc,c...hr->q...hr", matrix, sliced)
-        return pooled.reshape(matrix.shape[-2], *values.shape[1:])
+        sliced = jnp.moveaxis(sliced, -2, 0)
+        if turns is None:
+            pooled = jnp.einsum("hqc,hc...->hq...", matrix, sliced)
+        else:
+            pooled = _turn(matrix @ _turn(sliced, *turns[0]), *turns[1])
+        return jnp.moveaxis(pooled, 0, -2).reshape(matrix.shape[-2], *values.shape[1:])
 
     return pool
+
+
+def _turn(values: Float[Array, "heads points 2*pairs"], cos: Array, sin: Array) -> Array:
+    real, imaginary = jnp.split(values, 2, -1)
+    return jnp.concatenate([real * cos - imaginary * sin, real * sin + imaginary * cos], -1)
 
 
 def operator(
@@ -88,8 +104,8 @@ def operator(
     """
     size = queries.shape[0] * row_size
     if jax.export.is_symbolic_dim(size) or size <= MAX_MATRIX_SIZE:
-        matrix, density = weigh(queries)
-        return pool_with(matrix), density
+        matrix, density, turns = weigh(queries)
+        return pool_with(matrix, turns), density
 
     def in_blocks(use: Callable[[Weights], Array]) -> Array:
         rows = max(BLOCK_SIZE // row_size, MIN_BLOCK_ROWS)
@@ -99,6 +115,6 @@ def operator(
         return results.reshape(len(padded), *results.shape[2:])[: len(queries)]
 
     def pool(values: Array) -> Array:
-        return in_blocks(lambda weights: pool_with(weights.matrix)(values))
+        return in_blocks(lambda weights: pool_with(weights.matrix, weights.turns)(values))
 
     return pool, in_blocks(lambda weights: weights.density)

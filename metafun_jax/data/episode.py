@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from jaxtyping import Array, Bool, Float, Int, Shaped
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
 from metafun_jax.core import Context, Gaussian, zero_padding
 from metafun_jax.data.scaling import Scaling
@@ -22,6 +22,8 @@ class Episode(NamedTuple):
     task: Int[Array, "*batch"] | None = None
     # The best possible prediction at the targets, where it is known.
     posterior: Gaussian | None = None
+    # Set by `Model.loss`: the same in a whole batch, for choices that are cheap only if shared.
+    batch_key: PRNGKeyArray | None = None
 
     @property
     def context(self) -> Context:

@@ -10,6 +10,17 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from metafun_jax.layers.encoder import Representation
 from metafun_jax.layers.mlp import MLP, dense, dropout
+from metafun_jax.layers.residual import ResidualNetwork
+
+
+class ResidualDecoder(nnx.Module):
+    """A `ResidualNetwork` of r, x and the pooling's density features."""
+
+    def __init__(self, network: ResidualNetwork):
+        self.network = network
+
+    def __call__(self, representation: Representation) -> Float[Array, "points raw"]:
+        return self.network(representation.value(), representation.x, representation.density)
 
 
 class ConditionedDecoder(nnx.Module):

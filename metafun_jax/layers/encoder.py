@@ -13,9 +13,10 @@ from metafun_jax.core import Context, Pool, Prediction, iterate, masked_mean, re
 from metafun_jax.errors import MetaFunError
 from metafun_jax.layers.initial import ZeroInitial
 from metafun_jax.layers.learner import Learner
-from metafun_jax.layers.mlp import MLP
-from metafun_jax.layers.pooling import KernelPooling, Pooling
-from metafun_jax.layers.updates import Local, RegressionUpdate, Update
+from metafun_jax.layers.multiscale import RotaryPooling
+from metafun_jax.layers.pooling import Pooling
+from metafun_jax.layers.residual import ResidualNetwork
+from metafun_jax.layers.updates import Local, ResidualUpdate, Update
 
 Initial = Callable[[Array, PRNGKeyArray | None], Array]
 
@@ -62,13 +63,16 @@ class FunctionalEncoder(Learner):
         pooling: Pooling,
         *,
         num_iters: int,
-        step_size: float = 0.1,
+        step_size: float = 1.0,
+        damped_channels: int = 0,
         remat: bool = False,
     ):
         self.initial = initial
         self.update = update
         self.pooling = pooling
         self.step_size = nnx.Param(jnp.asarray(step_size, jnp.float32))
+        # Damping: each iteration keeps a learned share of every channel's total.
+        self.retention = nnx.Param(jnp.ones(damped_channels)) if damped_channels else None
         self.num_iters = num_iters
         self.remat = remat
 
@@ -76,11 +80,12 @@ class FunctionalEncoder(Learner):
     def create(
         cls, x_dim: int, y_dim: int, repr_dim: int = 64, *, num_iters: int = 4, rngs: nnx.Rngs
     ) -> "FunctionalEncoder":
-        """An encoder for real-valued outputs, with ready-made parts."""
-        pooling = KernelPooling()
-        inputs = repr_dim + y_dim + x_dim + pooling.density_dim
-        update = RegressionUpdate(MLP(inputs, [repr_dim] * 3, activation=jax.nn.silu, rngs=rngs))
-        return cls(ZeroInitial(repr_dim), update, pooling, num_iters=num_iters)
+        """An encoder for real-valued outputs, with the default regressor's parts."""
+        pooling = RotaryPooling(x_dim, repr_dim, rngs=rngs)
+        side_dim = y_dim + pooling.density_dim
+        network = ResidualNetwork(repr_dim, x_dim, side_dim, [repr_dim] * 2, repr_dim, rngs=rngs)
+        initial, update = ZeroInitial(repr_dim), ResidualUpdate(network)
+        return cls(initial, update, pooling, num_iters=num_iters, damped_channels=repr_dim)
 
     def adapt_task(
         self,
@@ -90,6 +95,7 @@ class FunctionalEncoder(Learner):
         key: PRNGKeyArray | None,
         decode: Callable[[Representation], Prediction] | None = None,
         loss: Callable[[Any, Array], Array] = lambda prediction, y: prediction.loss(y),
+        warm_start: Array | None = None,
     ) -> tuple[PyTree, Array]:
         """`decode` and the pointwise `loss` serve updates that look at the current prediction."""
         embedded = self.pooling.embed(context.x)
@@ -114,6 +120,8 @@ class FunctionalEncoder(Learner):
             self._initial(context.x, context.class_mask is not None, key),
             self.step_size[...],
             num_iters,
+            retention=1.0 if self.retention is None else jax.nn.sigmoid(self.retention[...]),
+            warm_start=warm_start,
             history=history,
             remat=self.remat,
         )
@@ -129,7 +137,7 @@ class FunctionalEncoder(Learner):
             density,
             self._initial(x, total.ndim == 3, key),
             (pool, total, self.step_size[...]),
-            pool_commutes=self.pooling.heads == 1,
+            pool_commutes=self.pooling.channels_alike,
         )
 
     def predict_task(

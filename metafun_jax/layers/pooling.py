@@ -2,7 +2,6 @@
 
 import math
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, PyTree
@@ -17,6 +16,7 @@ class Pooling(nnx.Module):
 
     heads: int = 1
     density_dim: int = 0
+    channels_alike: bool = False  # Whether one matrix pools every channel. It allows a shortcut.
 
     def embed(self, x: Float[Array, "points inputs"]) -> Float[Array, "points width"]:
         return x
@@ -51,6 +51,8 @@ def one_head(matrix: Float[Array, "queries context"]) -> Weights:
 class AttentionPooling(Pooling):
     """Softmax over the context of e(x) . e(x_i) / sqrt(width)."""
 
+    channels_alike = True
+
     def __init__(self, embedding: MLP):
         self.embedding = embedding
         # (x W + b) . e = x . (W e) + b . e, so one layer folds into the keys.
@@ -75,6 +77,8 @@ class AttentionPooling(Pooling):
 class KernelPooling(Pooling):
     """sigma^2 exp(-|e(x) - e(x_i)|^2 / (2 lengthscale^2)). With no embedding, e(x) = x."""
 
+    channels_alike = True
+
     def __init__(self, embedding: MLP | None = None):
         self.embedding = embedding
         self.sigma = nnx.Param(jnp.ones(()))
@@ -87,42 +91,3 @@ class KernelPooling(Pooling):
         return one_head(
             self.sigma[...] ** 2 * se_kernel(queries, keys, mask, self.lengthscale[...])
         )
-
-
-class SpherePooling(Pooling):
-    """For unit vectors: a learned mix of the cosine and of SE kernels at three scales."""
-
-    self_discount = 0.75
-
-    def __init__(self) -> None:
-        self.mix = nnx.Param(jnp.log(jnp.array([1, 0.1, 0.1, 0.1])))
-        self.log_sharpness = nnx.Param(jnp.log(jnp.array([2.0, 8.0, 32.0])))
-
-    def weigh(self, queries: Array, keys: Array, mask: Array) -> Weights:
-        cosine = jnp.einsum("qd,cd->qc", queries, keys, precision="highest")
-        linear, *shares = jax.nn.softmax(self.mix[...])
-        kernel = linear * cosine
-        for share, sharpness in zip(shares, jnp.exp(self.log_sharpness[...]), strict=True):
-            kernel += share * jnp.exp(sharpness * (cosine - 1))
-        return one_head(jnp.where(mask[None], kernel, 0))
-
-    def context_operator(
-        self, embedded: Array, keys: Array, context: Context
-    ) -> tuple[Pool, Array]:
-        """Keeps large classes from swamping small ones.
-
-        A point of a small class mostly fits itself, and then stops pulling. So its similarity to
-        itself is lowered towards that to its nearest neighbour. Even classes see no change.
-        """
-
-        def weigh(block: Array) -> Weights:
-            matrix = self.weigh(block, keys, context.mask).matrix
-            itself = jax.nn.one_hot(matrix[0].argmax(-1), matrix.shape[-1], dtype=bool)
-            return Weights(matrix, jnp.where(itself, 0, matrix[0]).max(-1, keepdims=True))
-
-        pool, nearest = operator(weigh, embedded, context.mask.shape[0])
-        y = context.one_hot()
-        sizes = y.sum(0)
-        rarity = 1 - y @ sizes[:, None] / jnp.maximum(sizes.max(), 1)
-        discount = (self.self_discount * rarity * (1 - nearest))[..., None]
-        return lambda values: pool(values) - discount * values, nearest[:, :0]

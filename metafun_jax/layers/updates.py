@@ -14,6 +14,7 @@ from jaxtyping import Array, Float
 
 from metafun_jax.core import Categorical, Context, Prediction, masked_mean
 from metafun_jax.layers.mlp import MLP
+from metafun_jax.layers.residual import ResidualNetwork
 
 
 class Local(NamedTuple):
@@ -45,6 +46,20 @@ class RegressionUpdate(nnx.Module):
     ) -> Float[Array, "points channels"]:
         inputs = [local.expand(r), local.context.y, local.context.x, local.density]
         return self.mlp(jnp.concatenate(inputs, -1))
+
+
+class ResidualUpdate(nnx.Module):
+    """A `ResidualNetwork` of r, x, y and the pooling's density features."""
+
+    def __init__(self, network: ResidualNetwork):
+        self.network = network
+
+    def __call__(
+        self, r: Float[Array, "#points channels"], local: Local
+    ) -> Float[Array, "points channels"]:
+        # y is one of few inputs and the only news, so it starts with a larger say.
+        side = jnp.concatenate([3 * local.context.y, local.density], -1)
+        return self.network(r, local.context.x, side)
 
 
 class ClassificationUpdate(nnx.Module):

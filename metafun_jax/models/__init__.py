@@ -1,6 +1,7 @@
 """MetaFun and the baselines. Each is a `Model`: `adapt`, `predict` and a training `loss`."""
 
 from metafun_jax.models.base import Model
-from metafun_jax.models.metafun import MetaFunClassifier, MetaFunRegressor
+from metafun_jax.models.classifier import MetaFunClassifier
+from metafun_jax.models.regressor import MetaFunRegressor
 
 __all__ = ["MetaFunClassifier", "MetaFunRegressor", "Model"]

@@ -35,6 +35,11 @@ class Model(Learner):
         episode_mask: Bool[Array, "*batch"] | None = None,
     ) -> Float[Array, ""]:
         """The mean loss over any batch axes, plus the penalty. A `key` turns on training noise."""
-        episodes = episodes.cleaned()
-        losses = map_tasks(self.task_loss, episodes.context_mask.shape[:-1], episodes, key)
+        key, batch_key = split_key(key, 2)
+        losses = map_tasks(
+            lambda episode, key: self.task_loss(episode._replace(batch_key=batch_key), key),
+            episodes.context_mask.shape[:-1],
+            episodes.cleaned(),
+            key,
+        )
         return losses.mean(where=episode_mask) + self.penalty()

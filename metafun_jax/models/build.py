@@ -11,8 +11,9 @@ from metafun_jax.data.tables.forecast import Forecast
 from metafun_jax.layers.backbones import Conv4
 from metafun_jax.models import baselines
 from metafun_jax.models.base import Model
+from metafun_jax.models.classifier import MetaFunClassifier
 from metafun_jax.models.forecaster import Forecaster
-from metafun_jax.models.metafun import MetaFunClassifier, MetaFunRegressor
+from metafun_jax.models.regressor import MetaFunRegressor
 from metafun_jax.models.wrappers import WithBackbone
 
 # Called with the model's config dataclass, the data's spec and the random streams.

@@ -22,6 +22,12 @@ class Structure:
             for name, array in weights_of(model).items()
         }
         self.trainable = tuple(_named(nnx.state(model, nnx.Param)))
+        # A parameter may ask for weight decay of its own: nnx.Param(value, decay=rate).
+        self.decays = {
+            ".".join(map(str, path)): rate
+            for path, variable in nnx.to_flat_state(state)
+            if (rate := variable.get_metadata().get("decay"))
+        }
 
     def __call__(self, weights: Mapping[str, Array]) -> Model:
         return nnx.merge(self._graph, self._tree.unflatten(weights[name] for name in self.shapes))

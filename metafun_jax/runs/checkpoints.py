@@ -22,7 +22,7 @@ from metafun_jax.files import write_text
 from metafun_jax.runs.directory import CHECKPOINTS
 
 Arrays = dict[str, np.ndarray]
-ITEMS = ("initial", "best", "latest", "optimizer")
+ITEMS = ("initial", "best", "latest", "state")  # The state is all that training needs to go on.
 
 _KEPT = 2
 _PROGRESS = "progress.json"

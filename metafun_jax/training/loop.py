@@ -140,9 +140,8 @@ class Trainer:
 
     def _restore_state(self) -> TrainState:
         state = sharding.fetch(jax.jit(self.stepper.start)(self.saved["latest"]))
-        if "optimizer" in self.saved:
-            stored = _name_leaves(state, lambda name, _: self.saved["optimizer"][name])
-            state = stored._replace(weights=state.weights)
+        if "state" in self.saved:
+            state = _name_leaves(state, lambda name, _: self.saved["state"][name])
         return sharding.put(state, sharding.replicated())
 
     def _log(self) -> None:
@@ -153,7 +152,7 @@ class Trainer:
             zero = sharding.put(np.float32(0), sharding.replicated())
             self.state = self.state._replace(loss_sum=zero)
         if self.validate:
-            scores = in_user_units(self.validate(self.state.weights)[MODEL], self.record.spec)
+            scores = in_user_units(self.validate(self.state.kept)[MODEL], self.record.spec)
             row |= {f"val_{name}": float(values.mean()) for name, values in scores.items()}
             name = main_metric(scores)
             score = float(merit(name, scores[name]).mean())
@@ -170,16 +169,14 @@ class Trainer:
         self.saved["latest"] = self._finite_weights()
         if not self.validate:
             self.saved["best"], self.progress.best_step = self.saved["latest"], self.progress.step
-        optimizer: dict[str, np.ndarray] = {}
-        _name_leaves(
-            self.state, lambda name, leaf: optimizer.setdefault(name, sharding.fetch(leaf))
-        )
+        state: dict[str, np.ndarray] = {}
+        _name_leaves(self.state, lambda name, leaf: state.setdefault(name, sharding.fetch(leaf)))
         if sharding.is_writer():
-            items = self.saved | {"optimizer": optimizer}
+            items = self.saved | {"state": state}
             checkpoints.save(self.record.config.workdir, items, self.progress)
 
     def _finite_weights(self) -> checkpoints.Arrays:
-        weights = sharding.fetch(self.state.weights)
+        weights = sharding.fetch(self.state.kept)
         if not all(np.isfinite(array).all() for array in weights.values()):
             self._diverge(self.progress.step, "a weight")
         return weights
@@ -194,8 +191,8 @@ class Trainer:
 
 
 def _name_leaves(state: TrainState, visit: Callable[[str, Any], Any]) -> TrainState:
-    """Maps `visit(name, leaf)` over all of the state but its weights."""
+    """Maps `visit(name, leaf)` over the state."""
     return jax.tree.map_with_path(
         lambda path, leaf: visit(jax.tree_util.keystr(path, simple=True, separator="."), leaf),
-        state._replace(weights={}),
+        state,
     )

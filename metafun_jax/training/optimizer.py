@@ -1,35 +1,70 @@
 """The optimiser and its learning-rate schedule."""
 
+import functools
+from collections.abc import Mapping
+
 import jax
 import optax
 
 from metafun_jax.config import TrainingConfig
+from metafun_jax.models.weights import Weights
 
-_WARMUP = 0.05  # Of a cycle.
+_WARMUP = {"cosine": 0.05, "linear": 0.03}  # Shares of a cycle.
+_LINEAR_DECAY = 0.8
+_MUON_SPEED = 5.0  # Its updates are orthogonal matrices, with smaller entries than Adam's.
+_MUON_MIN_SIDE = 16
 
 
 def schedule(config: TrainingConfig, cycle_start: int = 0) -> optax.Schedule:
     """One cycle from `cycle_start` to the last step, so an extended run learns again."""
+    peak, length = config.learning_rate, max(config.steps - cycle_start, 1)
     if config.schedule == "constant":
-        return optax.constant_schedule(config.learning_rate)
-    length = max(config.steps - cycle_start, 1)
-    warmup = int(_WARMUP * length)
-    cycle = optax.warmup_cosine_decay_schedule(
-        config.learning_rate / (warmup + 1), config.learning_rate, warmup, length
+        return optax.constant_schedule(peak)
+    warmup = int(_WARMUP[config.schedule] * length)
+    if config.schedule == "cosine":
+        decay = optax.cosine_decay_schedule(peak, length - warmup)
+    else:
+        hold = int((1 - _LINEAR_DECAY) * length) - warmup
+        decay = optax.linear_schedule(peak, 0.0, length - warmup - hold, hold)
+    cycle = optax.join_schedules(
+        [optax.linear_schedule(peak / (warmup + 1), peak, warmup), decay], [warmup]
     )
     return lambda step: cycle(step - cycle_start)
 
 
-def make_optimizer(config: TrainingConfig, cycle_start: int = 0) -> optax.GradientTransformation:
-    rate = schedule(config, cycle_start)
-    if config.optimizer == "muon":
-        optimizer = optax.contrib.muon(rate, weight_decay=config.weight_decay)
-    else:
-        optimizer = optax.adamw(
-            rate,
-            weight_decay=config.weight_decay,
-            mask=lambda params: jax.tree.map(lambda param: param.ndim > 1, params),
-        )
-    if config.clip_norm:
-        return optax.chain(optax.clip_by_global_norm(config.clip_norm), optimizer)
-    return optimizer
+def make_optimizer(
+    config: TrainingConfig, decays: Mapping[str, float], cycle_start: int = 0
+) -> optax.GradientTransformation:
+    """`decays` is the weight decay that single parameters ask for, on top of the config's."""
+
+    def decay(updates: Weights, params: Weights) -> Weights:
+        rates = {
+            n: decays.get(n, 0) + config.weight_decay * (p.ndim > 1) for n, p in params.items()
+        }
+        return updates | {
+            name: updates[name] + rate * params[name] for name, rate in rates.items() if rate
+        }
+
+    return optax.chain(
+        optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity(),
+        _muon() if config.optimizer == "muon" else optax.scale_by_adam(),
+        optax.stateless(decay),
+        optax.scale_by_learning_rate(schedule(config, cycle_start)),
+    )
+
+
+def _muon() -> optax.GradientTransformation:
+    def groups(params: Weights) -> dict[str, str]:
+        return {
+            name: "muon"
+            if name.endswith("kernel") and param.ndim == 2 and min(param.shape) >= _MUON_MIN_SIDE
+            else "adam"
+            for name, param in params.items()
+        }
+
+    matrices = functools.partial(jax.tree.map, lambda _: optax.contrib.MuonDimensionNumbers())
+    muon = optax.contrib.scale_by_muon(weight_dimension_numbers=matrices)
+    return optax.partition(
+        {"muon": optax.chain(muon, optax.scale(_MUON_SPEED)), "adam": optax.scale_by_adam(b2=0.99)},
+        groups,
+    )

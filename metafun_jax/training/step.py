@@ -23,10 +23,16 @@ _EPISODE_STREAM, _NOISE_STREAM = 1, 2
 
 class TrainState(NamedTuple):
     weights: Weights
+    average: Weights  # Of the trained weights, if a moving average is kept.
     optimizer: optax.OptState
     step: Int[Array, ""]
     loss_sum: Float[Array, ""]  # Since the last row of metrics.
     diverged_at: Int[Array, ""]  # The first step with a non-finite loss or gradient, or 0.
+
+    @property
+    def kept(self) -> Weights:
+        """The weights to validate and to predict with."""
+        return self.weights | self.average
 
 
 class Stepper:
@@ -41,7 +47,7 @@ class Stepper:
     ):
         episode_shapes(sampler)
         self.structure, self.config = structure, config
-        self.optimizer = make_optimizer(config, cycle_start)
+        self.optimizer = make_optimizer(config, structure.decays, cycle_start)
         self.batch_size = sharding.padded_size(config.batch_size)
         self.feed = Feed(
             sampler, lambda step: episode_keys(self._key(_EPISODE_STREAM, step), 0, self.batch_size)
@@ -55,7 +61,8 @@ class Stepper:
     def start(self, weights: Weights) -> TrainState:
         params = {name: weights[name] for name in self.structure.trainable}
         zero = jnp.zeros((), jnp.int32)
-        return TrainState(weights, self.optimizer.init(params), zero, jnp.zeros(()), zero)
+        average = params if self.config.average_decay else {}
+        return TrainState(weights, average, self.optimizer.init(params), zero, jnp.zeros(()), zero)
 
     def advance(
         self, state: TrainState, inputs: Iterator[Sampler | Episode], count: int
@@ -89,8 +96,12 @@ class Stepper:
         updates, optimizer = self.optimizer.update(grads, state.optimizer, params)
         step = state.step + 1
         finite = jnp.isfinite(loss + optax.tree.norm(grads))
+        params = optax.apply_updates(params, updates)
+        # At first a plain mean, so that the random starting weights leave no trace.
+        rate = jnp.maximum(1 - self.config.average_decay, 1 / step)
         return TrainState(
-            state.weights | optax.apply_updates(params, updates),
+            state.weights | params,
+            {name: mean + rate * (params[name] - mean) for name, mean in state.average.items()},
             optimizer,
             step,
             state.loss_sum + loss,
