@@ -28,7 +28,27 @@ _FEATURES: dict[str, Any] = {
     "eval_every": 100,
     "eval_episodes": 1000,
 }
-_IMAGES: dict[str, Any] = {}
+_IMAGES: dict[str, Any] = {
+    "queries": 5,
+    "steps": 4000,
+    "batch_size": 2,
+    "optimizer": "muon",
+    "learning_rate": 2e-2,
+    "weight_decay": 0.02,
+    "eval_every": 500,
+    "eval_episodes": 300,
+    "augment": "warp_mirror",
+}
+_OMNIGLOT = _IMAGES | {
+    "image_size": 28,
+    "augment": "warp",
+    "ways": 20,
+    "shots": 1,
+    "queries": 2,
+    "steps": 15_000,
+    "eval_every": 1500,
+    "eval_episodes": 500,
+}
 
 DATA_DEFAULTS: dict[tuple[str, Task], dict[str, Any]] = {
     ("sinusoid", "regression"): {
@@ -52,7 +72,7 @@ DATA_DEFAULTS: dict[tuple[str, Task], dict[str, Any]] = {
     ("leo", "classification"): _FEATURES,
     ("images", "classification"): _IMAGES,
     ("tfds", "classification"): _IMAGES,
-    ("omniglot", "classification"): {**_IMAGES, "image_size": 28},
+    ("omniglot", "classification"): _OMNIGLOT,
 }
 
 _PAPER = {

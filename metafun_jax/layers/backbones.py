@@ -75,11 +75,11 @@ def _convolve(x: Float[Array, "n h w in"], kernel: Float[Array, "9*in out"]) -> 
     """A 3x3 convolution with zero padding, less the odd row and column that pooling would drop."""
     _, height, width, channels = x.shape
     padding = [(1, 1 - height % 2), (1, 1 - width % 2)]
-    if channels > 4 and min(height, width) > 4:
+    if min(height, width) > 4:
         filters = kernel.reshape(3, 3, channels, -1)
         layout = ("NHWC", "HWIO", "NHWC")
         return jax.lax.conv_general_dilated(x, filters, (1, 1), padding, dimension_numbers=layout)
-    # With few channels or few pixels, one product with the patches is several times faster.
+    # On so few pixels, a product with the patches has a much faster gradient on CPU.
     x = jnp.pad(x, [(0, 0), *padding, (0, 0)])
     height, width = x.shape[1] - 2, x.shape[2] - 2
     shifted = [x[:, i : i + height, j : j + width] for i in range(3) for j in range(3)]
