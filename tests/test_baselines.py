@@ -167,7 +167,7 @@ def test_an_empty_context_gives_a_finite_prior(name):
     assert np.isfinite(jax.tree.leaves(predict(*tiny(name, "regression"), empty))).all()
 
 
-@pytest.mark.parametrize("source", ["sinusoid", "gp", "table", "features", "leo", "omniglot"])
+@pytest.mark.parametrize("source", ["sinusoid", "gp", "table", "features", "leo"])
 def test_defaults_name_their_own_optimiser(source):
     for name, task in TINY:
         assert {"optimizer", "learning_rate", "weight_decay"} <= {
@@ -196,7 +196,7 @@ def test_maml_steps_down_the_context_loss_and_is_differentiated_through():
     def error(params, x, y):
         first_bias, first, last_bias, last = params
         return jnp.mean(
-            (jax.nn.relu(x @ first + first_bias[None]) @ last + last_bias[None] - y) ** 2
+            (jax.nn.silu(x @ first + first_bias[None]) @ last + last_bias[None] - y) ** 2
         )
 
     def by_hand(params, through):

@@ -7,6 +7,7 @@ from metafun_jax.config.metafun import ModelConfig
 from metafun_jax.config.options import option
 from metafun_jax.errors import MetaFunError
 
+_EMBEDDING_SOURCES = ("features", "leo", "custom")
 _IMAGE_SOURCES = ("images", "omniglot", "tfds")
 
 
@@ -26,19 +27,18 @@ def _depth(default: int) -> Any:
     return option(default, "Hidden layers L of each MLP.", at_least=1, below=65)
 
 
-def _recipe(
-    optimizer: str, learning_rate: float, steps: int, batch_size: int, weight_decay: float = 0.0
-) -> dict[str, Any]:
-    return {
-        "optimizer": optimizer,
-        "learning_rate": learning_rate,
-        "weight_decay": weight_decay,
-        "schedule": "cosine",
-        "clip_norm": 1.0,
-        "steps": steps,
-        "batch_size": batch_size,
-        "eval_every": steps // 10,
-    }
+def _optimizer(name: str, learning_rate: float) -> dict[str, Any]:
+    plain = {"schedule": "linear", "weight_decay": 0.0, "average_decay": 0.0}
+    return {"optimizer": name, "learning_rate": learning_rate, **plain}
+
+
+def _length(steps: int, batch_size: int) -> dict[str, Any]:
+    return {"steps": steps, "batch_size": batch_size, "eval_every": min(steps // 10, 1000)}
+
+
+def _regression_length(source: str, sinusoid: int, gp: int) -> dict[str, Any]:
+    """A table's few tasks are soon overfitted. Generated tasks never run out."""
+    return _length({"table": 2000, "gp": gp}.get(source, sinusoid), 16)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,32 +46,33 @@ class MAMLRegressorConfig(ModelConfig):
     """MAML for regression (--model=maml)."""
 
     num_iters: int = _inner_steps(5)
-    step_size: float = _step_size(0.02)
+    step_size: float = _step_size(0.01)
     hidden_dim: int = _width(40)
-    num_layers: int = _depth(2)
+    num_layers: int = _depth(3)
 
     @classmethod
     def defaults(cls, source: str) -> dict[str, Any]:
-        return _recipe("adam", 5e-3, 4000, 16)
+        return _optimizer("muon", 5e-3) | _regression_length(source, sinusoid=12_000, gp=12_000)
 
 
 @dataclasses.dataclass(frozen=True)
 class CNPConfig(ModelConfig):
     """Conditional neural process (--model=cnp)."""
 
-    hidden_dim: int = _width(64)
+    hidden_dim: int = _width(128)
     num_layers: int = _depth(3)
-    min_std: float = option(0.01, "Floor of the predicted std.", above=0, below=1)
+    min_std: float = option(0.002, "Floor of the predicted std, in scaled units.", above=0, below=1)
 
     @classmethod
     def defaults(cls, source: str) -> dict[str, Any]:
-        return _recipe("muon", 5e-3, 4000, 16)
+        return _optimizer("muon", 2e-3) | _regression_length(source, sinusoid=12_000, gp=24_000)
 
 
 @dataclasses.dataclass(frozen=True)
 class ANPConfig(CNPConfig):
     """Attentive neural process (--model=anp)."""
 
+    hidden_dim: int = _width(64)
     num_layers: int = _depth(2)
     heads: int = option(4, "Attention heads. They share --hidden_dim.", at_least=1, below=257)
     self_attention_layers: int = option(
@@ -87,7 +88,7 @@ class ANPConfig(CNPConfig):
 
     @classmethod
     def defaults(cls, source: str) -> dict[str, Any]:
-        return _recipe("muon", 5e-3, 3000, 16)
+        return _optimizer("muon", 1e-3) | _regression_length(source, sinusoid=6000, gp=14_000)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,28 +100,28 @@ class FeatureClassifierConfig(ModelConfig):
     label_smoothing: float = option(0.1, "Label smoothing.", at_least=0, below=1)
 
     @classmethod
-    def recipe(cls) -> dict[str, Any]:
-        """How to train on fixed features."""
-        return _recipe("adam", 1e-3, 500, 8)
-
-    @classmethod
     def defaults(cls, source: str) -> dict[str, Any]:
         if source in _IMAGE_SOURCES:
-            # The backbone sets the cost, so the length of the run is that of any other model.
-            return {"optimizer": "adam", "learning_rate": 1e-3, "weight_decay": 0.0, "dropout": 0.0}
-        return cls.recipe() | ({"normalize": False, "dropout": 0.0} if source == "table" else {})
+            # Nearly all the weights are the backbone's, so every model trains by its recipe.
+            return {"dropout": 0.0}
+        recipe = _optimizer("adam", 5e-4) | _length(600, 8)
+        if source == "table":
+            recipe |= {"learning_rate": 1e-2, "normalize": False, "dropout": 0.0}
+        return recipe
 
 
 @dataclasses.dataclass(frozen=True)
 class MAMLClassifierConfig(FeatureClassifierConfig):
     """MAML for classification (--model=maml)."""
 
-    num_iters: int = _inner_steps(5)
-    step_size: float = _step_size(10.0)
+    num_iters: int = _inner_steps(3)
+    step_size: float = _step_size(25.0)
 
     @classmethod
-    def recipe(cls) -> dict[str, Any]:
-        return _recipe("adam", 1e-3, 500, 4)
+    def defaults(cls, source: str) -> dict[str, Any]:
+        # Few or uncentred features curve the loss more, so their steps are shorter.
+        own = {"dropout": 0.0} if source in _EMBEDDING_SOURCES else {"step_size": 3.0}
+        return super().defaults(source) | own
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,6 +147,13 @@ class LEOConfig(FeatureClassifierConfig):
     orthogonality_weight: float = option(
         0.1, "Penalty on correlation between the decoder's rows.", at_least=0
     )
+
+    @classmethod
+    def defaults(cls, source: str) -> dict[str, Any]:
+        own: dict[str, Any] = {"finetune_step_size": 3.0}
+        if source in _EMBEDDING_SOURCES:
+            own = {"learning_rate": 3e-3, "dropout": 0.4} | _length(1500, 8)
+        return super().defaults(source) | own
 
 
 @dataclasses.dataclass(frozen=True)

@@ -48,7 +48,7 @@ class SelfAttention(nnx.Module):
     def __init__(self, width: int, heads: int, *, rngs: nnx.Rngs):
         self.attend = MultiheadAttention(width, heads, rngs=rngs)
         self.norm = nnx.LayerNorm(width, rngs=rngs)
-        self.mlp = MLP(width, [width, width], rngs=rngs)
+        self.mlp = MLP(width, [width, width], activation=jax.nn.silu, rngs=rngs)
 
     def __call__(self, r: Array, embedded: Array, mask: Array) -> Float[Array, "context width"]:
         r = self.norm(r + self.attend(r + embedded, r + embedded, r, mask))
@@ -74,7 +74,9 @@ class ANP(Model):
             [SelfAttention(width, heads, rngs=rngs) for _ in range(config.self_attention_layers)]
         )
         self.cross_attention = MultiheadAttention(width, heads, rngs=rngs)
-        self.decoder = MLP(2 * width + x_dim, [*hidden, 2 * y_dim], rngs=rngs)
+        self.decoder = MLP(
+            2 * width + x_dim, [*hidden, 2 * y_dim], activation=jax.nn.silu, rngs=rngs
+        )
 
     def embed(self, x: Float[Array, "points inputs"]) -> Float[Array, "points width"]:
         """Learned Fourier features, whose dot product falls with the distance between points."""

@@ -1,5 +1,6 @@
 """Garnelo et al., "Conditional Neural Processes" (2018)."""
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
@@ -19,7 +20,7 @@ class CNP(Model):
         width, hidden = config.hidden_dim, [config.hidden_dim] * config.num_layers
         self.encoder = input_mlp(x_dim + y_dim, [*hidden, width], rngs)
         self.target = input_mlp(x_dim, [width], rngs)
-        self.decoder = MLP(width, [*hidden, 2 * y_dim], rngs=rngs)
+        self.decoder = MLP(width, [*hidden, 2 * y_dim], activation=jax.nn.silu, rngs=rngs)
 
     def adapt_task(
         self, context: Context, num_iters: int, history: bool, key: PRNGKeyArray | None

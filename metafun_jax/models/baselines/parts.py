@@ -28,11 +28,11 @@ def descend(
 
 
 def input_mlp(in_dim: int, widths: Sequence[int], rngs: nnx.Rngs) -> MLP:
-    """An MLP for a few standardised inputs, whose first ReLUs bend all over their range.
+    """An MLP for a few standardised inputs, whose first units bend all over their range.
 
     With zero biases all would bend at the origin, and training is slow to move them apart.
     """
-    mlp = MLP(in_dim, widths, rngs=rngs)
+    mlp = MLP(in_dim, widths, activation=jax.nn.silu, rngs=rngs)
     mlp.layers[0] = nnx.Linear(in_dim, widths[0], bias_init=nnx.initializers.normal(1.0), rngs=rngs)
     return mlp
 
