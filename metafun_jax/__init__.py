@@ -17,6 +17,9 @@ if TYPE_CHECKING:
     from metafun_jax.layers import FunctionalEncoder
     from metafun_jax.models import MetaFunClassifier, MetaFunRegressor, Model
     from metafun_jax.predictor import load
+    from metafun_jax.studies.compare import compare
+    from metafun_jax.studies.iterations import iterations
+    from metafun_jax.studies.search import search
     from metafun_jax.training.evaluation import evaluate
     from metafun_jax.training.loop import train
 
@@ -29,6 +32,9 @@ _MODULES = {
     "layers": ("FunctionalEncoder",),
     "models": ("MetaFunClassifier", "MetaFunRegressor", "Model"),
     "predictor": ("load",),
+    "studies.compare": ("compare",),
+    "studies.iterations": ("iterations",),
+    "studies.search": ("search",),
     "training.evaluation": ("evaluate",),
     "training.loop": ("train",),
 }
@@ -46,10 +52,13 @@ __all__ = [
     "MetaFunRegressor",
     "Model",
     "RegressorConfig",
+    "compare",
     "configure",
     "evaluate",
+    "iterations",
     "load",
     "numpy_episodes",
+    "search",
     "train",
 ]
 

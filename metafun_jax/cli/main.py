@@ -11,7 +11,7 @@ from metafun_jax.cli import flags, runtime
 from metafun_jax.console import say
 from metafun_jax.errors import Interrupted, MetaFunError
 
-COMMANDS = ("train", "eval", "predict", "export", "embed")
+COMMANDS = ("train", "eval", "predict", "export", "embed", "iterations", "compare", "search")
 
 FAILED = 1
 UNFINISHED = 75  # EX_TEMPFAIL: run the same command again.

@@ -1,0 +1,38 @@
+"""Train several models over several seeds, and score all on the same episodes."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from metafun_jax.cli import flags
+from metafun_jax.config.defaults import MODEL_CONFIGS
+from metafun_jax.config.resolve import TRAIN_OPTIONS, select
+from metafun_jax.config.studies import CompareConfig
+from metafun_jax.errors import MetaFunError
+
+OPTIONS = (CompareConfig, *TRAIN_OPTIONS)
+
+
+def run(options: dict[str, Any]) -> None:
+    flags.require(options, "workdir")
+    options["models"] = read_entries(select(CompareConfig, options).models)
+    from metafun_jax.studies.compare import compare
+
+    print(compare(**options).text)
+
+
+def read_entries(models: Sequence[str]) -> dict[str, dict[str, Any]]:
+    """Each entry's options. A flag file's entry is named after the file."""
+    entries: dict[str, dict[str, Any]] = {}
+    for model in models:
+        path = Path(model).expanduser()
+        if path.stem in entries:
+            raise MetaFunError(f"--models has two entries named {path.stem!r}; rename or drop one")
+        if model in MODEL_CONFIGS:
+            entries[model] = {"model": model}
+        elif path.is_file():
+            entries[path.stem] = flags.parse(TRAIN_OPTIONS, [f"--flagfile={path}"])
+        else:
+            known = ", ".join(MODEL_CONFIGS)
+            raise MetaFunError(f"{model!r} in --models is neither a flag file nor one of {known}")
+    return entries

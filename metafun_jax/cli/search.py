@@ -1,0 +1,16 @@
+"""Search for hyperparameters, retrain the winner and test it."""
+
+from typing import Any
+
+from metafun_jax.cli.flags import require
+from metafun_jax.config.resolve import TRAIN_OPTIONS
+from metafun_jax.config.studies import SearchConfig
+
+OPTIONS = (SearchConfig, *TRAIN_OPTIONS)
+
+
+def run(options: dict[str, Any]) -> None:
+    require(options, "workdir")
+    from metafun_jax.studies.search import search
+
+    print(search(**options).text)

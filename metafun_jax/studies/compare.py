@@ -1,0 +1,162 @@
+"""Several models, several seeds, the same episodes."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from metafun_jax.config import DataConfig
+from metafun_jax.config.defaults import MODEL_CONFIGS
+from metafun_jax.config.resolve import select
+from metafun_jax.config.studies import CompareConfig, StudyConfig
+from metafun_jax.errors import MetaFunError
+from metafun_jax.files import replacing
+from metafun_jax.plots.studies import plot_comparison
+from metafun_jax.studies.jobs import Outcome, run_entries
+from metafun_jax.studies.plan import Flags, common_episodes, folder, plan, separate
+from metafun_jax.studies.report import Report, interval_note, markdown, number, with_interval
+from metafun_jax.studies.scores import describe
+from metafun_jax.studies.statistics import Estimate, common_metric, over_seeds, paired
+from metafun_jax.training.scoring import Scores
+
+Outcomes = Mapping[str, Sequence[Outcome]]
+_METRICS = ("accuracy", "log_likelihood", "mse", "coverage_90")
+
+
+def compare(
+    workdir: str | os.PathLike[str],
+    models: Sequence[str] | Mapping[str, Flags] = (),
+    **options: Any,
+) -> Report:
+    """Trains and scores each entry, and writes compare.md, compare.csv and compare.png.
+
+    Args:
+      workdir: holds each run, in ENTRY/seedN. The same call resumes, or joins as another worker.
+      models: names of models, or a mapping from each entry's name to its own training options,
+        which may include a `model_factory`. By default, every model that does the task.
+      **options: the other flags of `metafun compare`, and any `episode_fn`.
+    """
+    mapping = isinstance(models, Mapping)
+    study, shared = separate(
+        CompareConfig,
+        options | {"workdir": workdir, "models": tuple(models) if mapping else models},
+    )
+    if "model" in shared:
+        raise MetaFunError(f"a comparison takes a list of entries: use --models={shared['model']}")
+    entries = {name: {"model": name} for name in study.models or _models_for(shared)}
+    outcomes = run_comparison(
+        study, models if isinstance(models, Mapping) and models else entries, shared
+    )
+    report = tabulate(study, outcomes)
+    report.write(folder(study), "compare")
+    curves = {
+        name: [each.run.progress.rows for each in seeds if each.run]
+        for name, seeds in outcomes.items()
+    }
+    with replacing(folder(study) / "compare.png") as path:
+        plot_comparison(report.table, curves, path)
+    return report
+
+
+def run_comparison(study: StudyConfig, entries: Mapping[str, Flags], shared: Flags) -> Outcomes:
+    jobs = plan(study, entries, shared)
+    evaluations = common_episodes(study, [seeds[0].config for seeds in jobs.values()])
+    return run_entries(jobs, lambda _: evaluations)
+
+
+def tabulate(study: StudyConfig, outcomes: Outcomes) -> Report:
+    """A row for each entry and each simple rule, at each size of episode."""
+    finished = [each for seeds in outcomes.values() for each in seeds if each.run]
+    metric = common_metric(study.rank_by, [each.scores[0].model for each in finished])
+    rows, sections = [], []
+    for index, example in enumerate(finished[0].scores):
+        scores = {
+            name: {o.job.config.training.seed: o.scores[index].model for o in seeds if o.run}
+            for name, seeds in outcomes.items()
+        }
+        reference = next(iter(scores.values()))
+        new = [
+            {"entry": name, "trained": True}
+            | _figures(each, {} if each is reference else reference, metric, example.tasks)
+            | _effort(outcomes[name])
+            for name, each in scores.items()
+        ]
+        for name, rule in example.baselines.items():
+            # A rule has no seed: its own interval is over episodes, and it pairs with every seed.
+            difference = _figures(dict.fromkeys(reference, rule), reference, metric, example.tasks)
+            new.append(
+                {"entry": name, "trained": False}
+                | _figures({0: rule}, {}, metric, example.tasks)
+                | {key: difference[key] for key in ("difference", "difference_ci95")}
+            )
+        facts = {"split": study.split, "episodes": study.episodes} | example.about
+        rows += [row | facts for row in new]
+        title = f"{study.episodes:,} {study.split} episodes ({describe(example.about)})"
+        sections.append(f"{title}\n\n{markdown([_shown(row) for row in new])}")
+    table = pd.DataFrame(rows).astype(dict.fromkeys(("seeds", "diverged", "parameters"), "Int64"))
+    notes = [interval_note(table.interval_over[table.trained])]
+    if table.difference.notna().any():
+        notes.append("A difference is the row less the first, paired by seed and episode.")
+    if table.diverged.any():
+        notes.append("Seeds that diverged are left out, which flatters their entry.")
+    return Report(table, "\n\n".join([*sections, "\n".join(notes)]))
+
+
+def _models_for(shared: Flags) -> list[str]:
+    task = select(DataConfig, shared).task
+    return [name for name, tasks in MODEL_CONFIGS.items() if task in tasks]
+
+
+def _figures(
+    scores: Mapping[int, Scores],
+    reference: Mapping[int, Scores],
+    metric: str,
+    tasks: np.ndarray | None,
+) -> dict[str, Any]:
+    def pick(by_seed: Mapping[int, Scores], name: str) -> dict[int, np.ndarray]:
+        return {seed: each[name] for seed, each in by_seed.items() if name in each}
+
+    every = {name: over_seeds(v, tasks) for name in _METRICS if (v := pick(scores, name))}
+    score = every.get(metric, Estimate())
+    difference = paired(pick(scores, metric), pick(reference, metric), tasks)
+    figures = {
+        "metric": metric,
+        "score": score.mean,
+        "score_ci95": score.ci95,
+        "interval_over": score.over,
+        "difference": difference.mean,
+        "difference_ci95": difference.ci95,
+    }
+    for name, estimate in every.items():
+        figures |= {name: estimate.mean, f"{name}_ci95": estimate.ci95}
+    return figures
+
+
+def _effort(outcomes: Sequence[Outcome]) -> dict[str, Any]:
+    runs = [each.run for each in outcomes if each.run]
+    effort: dict[str, Any] = {"seeds": len(runs), "diverged": len(outcomes) - len(runs)}
+    effort |= {"parameters": None, "train_seconds": math.nan}
+    if runs:
+        effort["parameters"] = sum(runs[0].weights[n].size for n in runs[0].structure.trainable)
+        effort["train_seconds"] = float(np.mean([run.progress.seconds for run in runs]))
+    return effort
+
+
+def _shown(row: Mapping[str, Any]) -> dict[str, str]:
+    def figure(name: str, sign: str = "") -> str:
+        return with_interval(row.get(name, math.nan), row.get(f"{name}_ci95", math.nan), sign)
+
+    metric, seeds = row["metric"], str(row.get("seeds", ""))
+    failure = "not finite" if row.get("seeds") else "diverged" if row["trained"] else ""
+    return {
+        "entry": row["entry"] if row["trained"] else f"{row['entry']} (no training)",
+        metric: figure("score") or failure,
+        "difference": figure("difference", "+"),
+        **{name: figure(name) for name in _METRICS if name != metric},
+        "parameters": number(row.get("parameters", math.nan), ","),
+        "training (s)": number(row.get("train_seconds", math.nan), ",.1f"),
+        "seeds": seeds + (f" ({row['diverged']} diverged)" if row.get("diverged") else ""),
+    }

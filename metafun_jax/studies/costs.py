@@ -1,0 +1,133 @@
+"""What one task costs at each number of iterations: time, arithmetic and memory."""
+
+import contextlib
+import functools
+import statistics
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+from jax.extend import core
+from jaxtyping import Array
+
+from metafun_jax.core import Context, Prediction
+from metafun_jax.data.episode import Episode
+from metafun_jax.layers import State
+from metafun_jax.models.weights import Weights
+from metafun_jax.runs.trained import TrainedRun
+
+_TIMING_SECONDS = 0.05  # Calls are repeated for this long...
+_FEWEST_CALLS = 5  # ...and at least this often.
+
+
+class Cost(NamedTuple):
+    adapt_ms: float
+    predict_ms: float
+    compile_seconds: float
+    adapt_flops: float
+    predict_flops: float
+    peak_bytes: float
+
+
+class _Measured(NamedTuple):
+    output: Any
+    ms: float
+    compile_seconds: float
+    flops: float
+    peak_bytes: int
+
+
+def measure_costs(run: TrainedRun, episode: Episode, counts: Iterable[int]) -> dict[int, Cost]:
+    """The cost of adapting to one `episode` and predicting its targets, on one device."""
+    weights, episode = jax.device_put((run.weights, episode))
+
+    def adapt(count: int, weights: Weights, context: Context) -> State:
+        return run.structure(weights).adapt(context, num_iters=count)
+
+    def predict(weights: Weights, state: State, x: Array) -> Prediction:
+        return run.structure(weights).predict(state, x)
+
+    with _really_compiling():
+        adapts = {
+            count: _measure(functools.partial(adapt, count), weights, episode.context)
+            for count in counts
+        }
+        # A state has one shape whatever T is, so one program predicts for all of them.
+        p = _measure(predict, weights, adapts[max(adapts)].output, episode.x_target)
+    return {
+        count: Cost(
+            a.ms,
+            p.ms,
+            a.compile_seconds + p.compile_seconds,
+            a.flops,
+            p.flops,
+            max(a.peak_bytes, p.peak_bytes),
+        )
+        for count, a in adapts.items()
+    }
+
+
+def count_flops(function: Callable[..., Any], *arguments: Any) -> float:
+    """XLA's count of the arithmetic as it is written, with each scan at its full length."""
+    program = jax.make_jaxpr(function)(*arguments).jaxpr
+    return _flops_once(program) + _flops_repeated(program)
+
+
+def _flops_once(program: core.Jaxpr) -> float:
+    """XLA counts the body of a loop once, however often it runs."""
+
+    def run(constants: list[Array], inputs: list[Array]) -> Any:
+        return jax.core.eval_jaxpr(program, constants, *inputs)
+
+    shapes = (
+        [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in each]  # type: ignore[attr-defined]
+        for each in (program.constvars, program.invars)
+    )
+    with jax.default_device(jax.devices("cpu")[0]):  # Other backends count only after compiling.
+        return (jax.jit(run).lower(*shapes).cost_analysis() or {}).get("flops", 0.0)
+
+
+def _flops_repeated(program: core.Jaxpr) -> float:
+    """What `_flops_once` misses: every pass through a scan but its first."""
+    total = 0.0
+    for equation in program.eqns:
+        passes = equation.params["length"] if equation.primitive.name == "scan" else 1
+        for inner in core.jaxprs_in_params(equation.params):
+            total += passes * _flops_repeated(inner)
+            if passes > 1:
+                total += (passes - 1) * _flops_once(inner)
+    return total
+
+
+def _measure(function: Callable[..., Any], *arguments: Any) -> _Measured:
+    started = time.perf_counter()
+    compiled = jax.jit(function).lower(*arguments).compile()
+    compile_seconds = time.perf_counter() - started
+    output = jax.block_until_ready(compiled(*arguments))
+    times: list[float] = []
+    until = time.perf_counter() + _TIMING_SECONDS
+    while (started := time.perf_counter()) < until or len(times) < _FEWEST_CALLS:
+        jax.block_until_ready(compiled(*arguments))
+        times.append(time.perf_counter() - started)
+    memory: Any = compiled.memory_analysis()
+    peak = memory.argument_size_in_bytes + memory.temp_size_in_bytes + memory.output_size_in_bytes
+    flops = count_flops(function, *arguments)
+    return _Measured(output, 1000 * statistics.median(times), compile_seconds, flops, peak)
+
+
+@contextlib.contextmanager
+def _really_compiling() -> Iterator[None]:
+    """Sets aside the cache on disk, or a compile time would be the time to read a file."""
+
+    def use_cache(enabled: bool) -> None:
+        jax.config.update("jax_enable_compilation_cache", enabled)
+        compilation_cache.reset_cache()
+
+    before = jax.config.values["jax_enable_compilation_cache"]
+    use_cache(False)
+    try:
+        yield
+    finally:
+        use_cache(before)

@@ -1,0 +1,146 @@
+"""From a study's options to its jobs, and to the episodes on which all of them are scored."""
+
+import dataclasses
+import itertools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from metafun_jax.config import Config, DataConfig, EvalConfig, configure
+from metafun_jax.config.defaults import MODEL_CONFIGS
+from metafun_jax.config.options import as_text, option_types
+from metafun_jax.config.resolve import RunConfig, model_config, select
+from metafun_jax.config.studies import StudyConfig
+from metafun_jax.console import say, some
+from metafun_jax.errors import MetaFunError
+from metafun_jax.runs.directory import RECORD
+from metafun_jax.studies.jobs import Job
+
+Flags = Mapping[str, Any]  # Training options, and perhaps a model_factory and an episode_fn.
+Study = TypeVar("Study", bound=StudyConfig)
+
+SIZES = ("ways", "shots", "queries")
+# Data options that may differ between entries. Any other would change what the test set is.
+FREE_DATA_OPTIONS = (*SIZES, "max_points", "standardize", "train_on_val", "image_size")
+HOOKS = ("model_factory", "episode_fn")
+
+
+def separate(kind: type[Study], options: Flags) -> tuple[Study, dict[str, Any]]:
+    """The study's own options, and the rest."""
+    given = {name: value for name, value in options.items() if value is not None}
+    study = select(kind, given)
+    if not study.workdir:
+        raise MetaFunError("--workdir is required: the directory to keep the study in")
+    for name, values in vars(study).items():
+        if type(values) is tuple and len(set(values)) < len(values):
+            raise MetaFunError(f"--{name}={as_text(values)} has a repeat; give each once")
+    return study, {name: value for name, value in given.items() if name not in option_types(kind)}
+
+
+def folder(study: StudyConfig) -> Path:
+    return Path(study.workdir).expanduser().resolve()
+
+
+def check_trains(study: StudyConfig) -> None:
+    """Refuses what makes no sense in a study that trains its own runs."""
+    if (folder(study) / RECORD).exists():
+        raise MetaFunError(f"{study.workdir} holds one run; give the study a --workdir of its own")
+    if study.split == "all":
+        raise MetaFunError("--split=all would score the training data; choose test or val")
+    if not study.seeds:
+        raise MetaFunError("--seeds is empty; give a list, such as 0,1,2")
+
+
+def make_job(workdir: Path, flags: Flags) -> Job:
+    options = {name: value for name, value in flags.items() if name not in HOOKS}
+    # Left alone, the split would follow the seed, and each seed would have its own test set.
+    config = configure(**{"split_seed": 0} | options | {"workdir": workdir})
+    return Job(config, *(flags.get(name) for name in HOOKS))
+
+
+def plan(study: StudyConfig, entries: Mapping[str, Flags], shared: Flags) -> dict[str, list[Job]]:
+    """A job for each entry and seed, in NAME/seedN. `shared` overrides each entry's own flags."""
+    check_trains(study)
+    if "seed" in shared:
+        raise MetaFunError(f"a study takes a list of seeds: use --seeds={shared['seed']}")
+    if bad := [name for name in entries if name in ("", "..") or Path(name).name != name]:
+        raise MetaFunError(f"{some(bad)} cannot name a folder; rename the entry")
+    taken = {name: applicable(own, shared) for name, own in entries.items()}
+    for flag in shared:
+        without = [name for name in entries if flag not in taken[name]]
+        if len(without) == len(entries):
+            raise MetaFunError(f"--{flag} applies to none of {some(entries)}; remove it")
+        if without:
+            say(f"--{flag} does not apply to {some(without)}, and is left out there.")
+    return {
+        name: [
+            make_job(folder(study) / name / f"seed{seed}", {**own, **taken[name], "seed": seed})
+            for seed in study.seeds
+        ]
+        for name, own in entries.items()
+    }
+
+
+def applicable(own: Flags, extra: Flags) -> dict[str, Any]:
+    """`extra`, less what belongs to other models or has no effect in this one."""
+    both = {**own, **extra}
+    name = select(RunConfig, both).model
+    model = model_config(name, select(DataConfig, both).task)
+    others = {
+        o for tasks in MODEL_CONFIGS.values() for c in tasks.values() for o in option_types(c)
+    }
+    foreign = others - option_types(model).keys() | (set() if name == "metafun" else {"preset"})
+    kept = {flag: value for flag, value in extra.items() if flag not in foreign}
+
+    needs = {field.name: field.metadata["needs"] for field in dataclasses.fields(model)}
+    sure = {flag: value for flag, value in kept.items() if not needs.get(flag)}
+    config = make_job(Path(), {**own, **sure}).config
+    values = config.options() | kept | {"task": config.task, "source": config.data.source}
+    values |= vars(select(model, values))
+    return {
+        flag: value
+        for flag, value in kept.items()
+        if all(values[other] in allowed for other, allowed in needs.get(flag, {}).items())
+    }
+
+
+def common_episodes(study: StudyConfig, configs: Sequence[Config]) -> list[EvalConfig]:
+    """An evaluation for each of the ways and shots asked for, the same for all of `configs`.
+
+    Where they were trained on episodes of different sizes, all are scored at the first's.
+    """
+    first = configs[0].data
+    differing = {
+        name: getattr(config.data, name)
+        for config in configs
+        for name in option_types(DataConfig)
+        if getattr(config.data, name) != getattr(first, name)
+    }
+    for name in differing.keys() - FREE_DATA_OPTIONS:
+        raise MetaFunError(
+            f"the entries differ in --{name} ({as_text(getattr(first, name))} and "
+            f"{as_text(differing[name])}), so they share no episodes; give --{name} to the study"
+        )
+    if study.eval_ways and configs[0].task == "regression":
+        raise MetaFunError("--eval_ways has no effect in regression; remove it")
+    if any(shots.low < 1 for shots in study.eval_shots):
+        raise MetaFunError(f"--eval_shots={as_text(study.eval_shots)} must be at least 1")
+    if study.rank_by and (study.rank_by == "accuracy") != (configs[0].task == "classification"):
+        raise MetaFunError(f"--rank_by={study.rank_by} is not one of {configs[0].task}; remove it")
+    sizes = {name: getattr(first, name) for name in SIZES if name in differing}
+    if "max_points" in differing:
+        sizes["shots"] = first.shots  # Naming any size lifts the limit for all.
+    if (first.source, configs[0].task) == ("table", "regression"):
+        sizes.pop("queries", None)  # A table's tasks are scored on all their other rows.
+    return [
+        EvalConfig(
+            split=study.split,
+            episodes=study.episodes,
+            ways=ways,
+            shots=shots,
+            queries=study.eval_queries or sizes.get("queries"),
+        )
+        for ways, shots in itertools.product(
+            study.eval_ways or [sizes.get("ways")], study.eval_shots or [sizes.get("shots")]
+        )
+    ]
