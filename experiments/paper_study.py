@@ -169,7 +169,8 @@ def _cell(embeddings: Path, table: str, method: str, shots: str, options: Flags)
     if recipe := RECIPES.get((table, method, shots)):
         own = _flag_file(f"paper/{recipe}") | cell | {"train_on_val": True}
         extra.pop("seed", None)  # It seeds searches.
-        result = tabulate(study, run_comparison(study, {recipe: own}, extra)).table
+        outcomes = run_comparison(study, {recipe: own}, plan.applicable(own, extra))
+        result = tabulate(study, outcomes).table
     else:
         fixed = _flag_file("paper/search")
         own = ({"queries": fixed["queries"]} if "model" in cell else fixed) | cell
@@ -182,7 +183,7 @@ def _cell(embeddings: Path, table: str, method: str, shots: str, options: Flags)
         "accuracy": row.score,
         "accuracy_ci95": row.score_ci95,
         "interval_over": row.interval_over,
-        "settings": "published recipe" if recipe else f"searched, {study.trials} trials",
+        "settings": "published recipe" if recipe else f"search (--trials={study.trials})",
         "published_percent": published,
     }
 

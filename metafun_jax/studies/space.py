@@ -1,5 +1,6 @@
 """Search spaces. One maps each option to a list of choices, or to {"low", "high", "log"}."""
 
+import dataclasses
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -57,6 +58,7 @@ def read_space(path: Path, flags: Flags, config: Config) -> Space:
     if not isinstance(space, dict) or not space:
         raise MetaFunError(f'--space={path} must be an object such as {{"num_iters": [2, 4]}}')
     kinds = option_kinds(config)
+    needs = {field.name: field.metadata["needs"] for field in dataclasses.fields(config.model)}
     for name, values in space.items():
         try:
             if name not in kinds:
@@ -64,6 +66,10 @@ def read_space(path: Path, flags: Flags, config: Config) -> Space:
             _check_form(values, kinds[name])
             for value in _ends(values):
                 make_job(Path(), {**flags, **applicable(flags, {name: value})})
+            # Only another option of the space could bring an idle one into play.
+            idle = not applicable(flags, {name: value})
+            if idle and space.keys().isdisjoint(needs[name]):
+                raise MetaFunError(f"it has no effect with this --{' or --'.join(needs[name])}")
         except MetaFunError as error:
             raise MetaFunError(f"{name!r} in --space={path}: {error}") from None
     return space
