@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable
+from typing import SupportsInt
 
 
 def say(message: str) -> None:
@@ -11,6 +12,10 @@ def say(message: str) -> None:
 def warn(source: str, notes: Iterable[str]) -> None:
     for note in notes:
         say(f"warning: {source}: {note}")
+
+
+def counted(count: SupportsInt, noun: str) -> str:
+    return f"{int(count):,} {noun}{'' if count == 1 else 's'}"
 
 
 def some(names: Iterable[object], most: int = 5) -> str:

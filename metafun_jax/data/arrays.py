@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Shaped
 
-from metafun_jax.console import warn
+from metafun_jax.console import counted, warn
 from metafun_jax.data.dataset import Spec
 from metafun_jax.errors import MetaFunError
 
@@ -16,8 +16,8 @@ def encode_inputs(spec: Spec, x: Any, name: str) -> Float[np.ndarray, "points in
     """The "arrays" format: numbers, as wide as the model's inputs."""
     x = numbers(x, name, spec.x_dim)
     if spec.x_scaling and (far := np.abs(spec.x_scaling.apply(x)) > _FAR).any():
-        rows = f"{far.any(1).sum():,} rows (such as {x[far][0]:g})"
-        warn(name, [f"{rows} are far outside the training range, so predictions are unreliable"])
+        rows = f"{counted(far.any(1).sum(), 'row')} (such as {x[far][0]:g})"
+        warn(name, [f"far outside the training range in {rows}; predictions are unreliable"])
     return x
 
 

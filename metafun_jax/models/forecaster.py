@@ -13,8 +13,6 @@ from metafun_jax.data.episode import Episode
 from metafun_jax.models.base import Model
 from metafun_jax.models.wrappers import Wrapper
 
-_OWN_SPREAD = 1.0  # Weight of the context's variance in the unit of its outputs.
-
 
 class _Origin(NamedTuple):
     """What the model inside measures a task from, and in."""
@@ -59,10 +57,14 @@ class Forecaster(Wrapper):
 
     def task_loss(self, episode: Episode, key: PRNGKeyArray | None) -> Float[Array, ""]:
         (x, y, mask, _), origin = self._recent(episode.context)
-        targets = episode.x_target - origin.x, origin.relative(episode.y_target)
-        return self.inner.task_loss(
-            Episode(x, y, *targets, mask, episode.target_mask).cleaned(), key
+        episode = episode._replace(
+            x_context=x,
+            y_context=y,
+            context_mask=mask,
+            x_target=episode.x_target - origin.x,
+            y_target=origin.relative(episode.y_target),
         )
+        return self.inner.task_loss(episode.cleaned(), key)
 
     def _recent(self, context: Context) -> tuple[Context, _Origin]:
         # Padding first gives `window` points whatever the context's size, a symbolic one too.
@@ -74,7 +76,7 @@ class Forecaster(Wrapper):
         x, y, mask = x[latest], y[latest], mask[latest]
         now, level = last_point(x[:, self.feature], y, mask)
         variance = masked_mean((y - masked_mean(y, mask)[None]) ** 2, mask)
-        unit = jnp.sqrt(jnp.array(self.y_change) ** 2 + _OWN_SPREAD * variance)
+        unit = jnp.sqrt(jnp.array(self.y_change) ** 2 + variance)
         x_origin = jnp.zeros_like(x[:1]).at[0, self.feature].set(now)
         origin = _Origin(x_origin, level[None], unit[None], mask.any())
         x, y = zero_padding(x - origin.x, mask), zero_padding(origin.relative(y), mask)

@@ -140,17 +140,13 @@ def _regress(
     y = inputs.standardised(y, spec.y_scaling)
     contexts = [inputs.padded_context(x[own], y[own], None) for own in known.tasks]
 
-    mean, std = np.empty((2, len(x_target), spec.y_dim))
-    parts = {"mean": mean, "std": std}
+    (mean, std), has_std = np.empty((2, len(x_target), spec.y_dim)), True
     for _, own, prediction in predict_tasks(predictor, contexts, x_target, asked.tasks, num_iters):
         result = to_result(prediction, spec, None)
         assert isinstance(result, RegressionPrediction)
-        mean[own] = result.mean
-        if result.std is None:
-            parts.pop("std", None)
-        else:
-            std[own] = result.std
-    return regression_columns(mean, parts.get("std"), [column.name for column in layout.outputs])
+        mean[own], std[own], has_std = result.mean, result.std, result.std is not None
+    names = [column.name for column in layout.outputs]
+    return regression_columns(mean, std if has_std else None, names)
 
 
 def _from_now(forecast: Forecast, known: _Side, asked: _Side, now: float) -> None:
@@ -180,10 +176,8 @@ def _classify(
         contexts.append(inputs.padded_context(x[own], number.astype(np.int32), len(present)))
 
     # A class that a task's context lacks keeps probability 0.
-    probs, predicted = (
-        np.zeros((len(x_target), len(names)), np.float32),
-        np.zeros(len(x_target), int),
-    )
+    probs = np.zeros((len(x_target), len(names)), np.float32)
+    predicted = np.zeros(len(x_target), int)
     for task, own, output in predict_tasks(predictor, contexts, x_target, asked.tasks, num_iters):
         result = to_result(output, spec, classes[task])
         assert isinstance(result, ClassPrediction)

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 
-from metafun_jax.console import some
+from metafun_jax.console import counted, some
 from metafun_jax.data.tables.cells import Kind, Table, Values
 from metafun_jax.data.tables.reading import folded
 
@@ -83,8 +83,8 @@ class Column:
             values = np.where(gap, self.fill, values)
             if not self.gaps:
                 notes.append(
-                    f"{self.name!r} has {gap.sum():,} gaps, and training had none; they count as "
-                    f"its median, {self.show(self.fill)}"
+                    f"{self.name!r} has {counted(gap.sum(), 'gap')}, and training had none; "
+                    f"a gap counts as the median, {self.show(self.fill)}"
                 )
         return np.stack([values, gap], 1) if self.gaps else values[:, None]
 
@@ -93,7 +93,7 @@ class Column:
         if (far := (values < self.low - margin) | (values > self.high + margin)).any():
             notes.append(
                 f"{self.name!r} is far outside the training range, {self.show(self.low)} to "
-                f"{self.show(self.high)}, in {far.sum():,} rows (such as "
+                f"{self.show(self.high)}, in {counted(far.sum(), 'row')} (such as "
                 f"{self.show(values[far][0])}); predictions that rest on them are unreliable"
             )
 

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from metafun_jax.console import warn
+from metafun_jax.console import counted, warn
 from metafun_jax.data.dataset import Spec
 from metafun_jax.data.tables.cells import Table
 from metafun_jax.data.tables.columns import Column, Notes
@@ -95,8 +95,8 @@ class Layout:
             column.note_far(values, notes)
         elif np.isnan(values).any():
             raise MetaFunError(
-                f"{source} has no {column.name!r} in {np.isnan(values).sum():,} rows; a forecast "
-                "needs each row's time, so fill or drop them"
+                f"{source} has no {column.name!r} in {counted(np.isnan(values).sum(), 'row')}; "
+                "a forecast needs each row's time, so fill or drop them"
             )
         return column.value_features(values, notes)
 

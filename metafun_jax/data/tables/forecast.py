@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Float
 
+from metafun_jax.console import counted
 from metafun_jax.data.dataset import Spec
 
 SLACK = 1 + 1e-5  # Keeps a time at exactly the horizon from being lost to rounding.
@@ -31,8 +32,8 @@ class Forecast:
             "not after": ahead <= 0,
         }
         return [
-            f"{rows.sum():,} rows are {case} their context's last {self.order!r}; the model was "
-            "not trained for that, so trust neither their mean nor their std"
+            f"{self.order!r} is {case} the context's last in {counted(rows.sum(), 'row')}; the "
+            "model was not trained for that, so trust neither the mean nor the std there"
             for case, rows in cases.items()
             if rows.any()
         ]

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.csv
 
 from metafun_jax.config.data import TABLE_SUFFIXES
-from metafun_jax.console import some
+from metafun_jax.console import counted, some
 from metafun_jax.errors import MetaFunError
 
 UNNAMED = "Unnamed: "  # Starts the name of a column with no heading, as in pandas.
@@ -150,8 +150,9 @@ def _parse(path: Path, body: str, header: list[str], delimiter: str, first: int)
             raise
         row = uneven[-1]
         raise MetaFunError(
-            f"{path}, row {row.number + first - 1}: {row.text[:60]!r} has {row.actual_columns} "
-            f"cells, but the header has {len(header)}; mend or delete the row"
+            f"{path}, row {row.number + first - 1}: {row.text[:60]!r} has "
+            f"{counted(row.actual_columns, 'cell')}, but the header has {len(header)}; mend or "
+            "delete the row"
         ) from None
     numbers = pd.RangeIndex(first, first + len(table) + len(uneven))
     frame = table.to_pandas().set_axis(numbers.delete([row.number - 1 for row in uneven]))

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float, Int, Shaped
 
 from metafun_jax.config import DataConfig, Range
-from metafun_jax.console import say, some
+from metafun_jax.console import counted, say, some
 from metafun_jax.data.dataset import Dataset, Spec, fingerprint
 from metafun_jax.data.samplers import RowSampler
 from metafun_jax.data.scaling import Scaling
@@ -85,7 +85,8 @@ def regression_dataset(
 ) -> Dataset:
     forecast = Forecast.of(spec)
     rows = rows.in_order(forecast.feature if forecast else None)
-    rows = _usable(rows, names, forecast, config, notes)
+    if forecast:
+        rows = _with_a_future(rows, names, forecast, config, notes)
     x, y = _standardised(rows, spec, forecast)
 
     def sampler(name: str, sizes: DataConfig) -> RowSampler:
@@ -109,27 +110,24 @@ def regression_dataset(
     if forecast:
         rules |= baselines.for_forecasts(forecast.feature)
     summary = tuple(
-        f"{name}: {np.sum(chosen):,} rows, {len(np.unique(rows.task[chosen])):,} tasks"
+        f"{name}: {np.sum(chosen):,} rows, {counted(len(np.unique(rows.task[chosen])), 'task')}"
         for index, name in enumerate(SPLITS)
         if (chosen := rows.split == index).any()
     )
     return Dataset(spec, sampler, fingerprint(*rows), rules, summary)
 
 
-def _usable(
-    rows: Rows, names: np.ndarray, forecast: Forecast | None, config: DataConfig, notes: Notes
+def _with_a_future(
+    rows: Rows, names: np.ndarray, forecast: Forecast, config: DataConfig, notes: Notes
 ) -> Rows:
-    """The rows of the tasks that can give a context and a target."""
-    if forecast:
-        cuts = find_cuts(rows.task, rows.x[:, forecast.feature], forecast.horizon)
-        usable = np.bincount(rows.task[cuts.row], minlength=len(names)) > 0
-        reason = "no two times within the horizon"
-    else:
-        usable, reason = np.bincount(rows.task) > 1, "only one row"
+    """The rows of the tasks that can give a past and a future."""
+    cuts = find_cuts(rows.task, rows.x[:, forecast.feature], forecast.horizon)
+    usable = np.bincount(rows.task[cuts.row], minlength=len(names)) > 0
+    reason = f"no two values of {forecast.order!r} within the horizon, {forecast.horizon:g}"
     if not usable.any():
-        raise MetaFunError(f"every task of {config.data} has {reason}; check --task_column")
-    if not usable.all():
-        notes.append(f"left out {np.sum(~usable):,} tasks with {reason}: {some(names[~usable])}")
+        raise MetaFunError(f"every task of {config.data} has {reason}; give rows closer in time")
+    if len(lost := names[~usable]):
+        notes.append(f"left out {counted(len(lost), 'task')} with {reason}: {some(lost)}")
     return rows.take(usable[rows.task])
 
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float, Int, Shaped
+from jaxtyping import Bool, Float, Int, Shaped
 
-from metafun_jax.console import some
+from metafun_jax.console import counted, some
 from metafun_jax.data.splits import SPLIT_NAMES
 from metafun_jax.data.tables.cells import Table
 from metafun_jax.data.tables.columns import Column, Notes
@@ -27,10 +27,19 @@ def labelled(
     keep = np.ones(len(table), bool)
     for column, gap in gaps.items():
         if (lost := gap & keep).any():
-            first = table.frame.index[lost][0]
-            notes.append(f"left out {lost.sum():,} rows with no {column!r}, first row {first}")
+            count, first = counted(lost.sum(), "row"), table.frame.index[lost][0]
+            notes.append(f"left out {count} with no {column!r}, from row {first}")
         keep &= ~gap
     return table.where(keep), y.reshape(len(outputs), len(table)).T[keep]
+
+
+def with_company(table: Table, column: str, notes: Notes) -> Bool[np.ndarray, " rows"]:
+    """Which rows are not alone in their task, as a row of totals is. Notes the others."""
+    names = table.text(column)
+    keep = names.duplicated(keep=False).to_numpy()
+    if len(alone := names[~keep]):
+        notes.append(f"left out {counted(len(alone), 'task')} with only one row: {some(alone)}")
+    return keep
 
 
 def blank(table: Table, column: str) -> np.ndarray:

@@ -33,6 +33,9 @@ def load(config: DataConfig, spec: Spec | None) -> Dataset:
     y_columns = [column.name for column in stored.outputs] if stored else config.y_columns
     texts = [name for name in (config.task_column, config.label_column) if name]
     table, y = rows.labelled(table, texts, y_columns, order, notes)
+    if config.task_column:
+        keep = rows.with_company(table, config.task_column, notes)
+        table, y = table.where(keep), y[keep]
     if not len(table):
         raise MetaFunError(f"{table.name} has no usable rows: {'; '.join(notes)}")
 

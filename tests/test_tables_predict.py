@@ -1,0 +1,181 @@
+"""Tiny runs on tables, from the command line to predictions."""
+
+import json
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+
+import metafun_jax
+from metafun_jax import MetaFunError
+from metafun_jax.predictor.export import export
+from metafun_jax.runs.trained import structure_of
+from metafun_jax.training import setup
+
+# Compiling is the cost, so these runs have one iteration, one loss and no validation.
+TINY = {"num_iters": 1, "hidden_dim": 16, "optimizer": "adam", "train_on_val": True}
+REGRESSION = {**TINY, "repr_dim": 16, "anytime": False, "task_column": "shop", "y_columns": "sales"}
+
+
+def sales(shops=30, rows=16, seed=0):
+    """Each shop has a level and a slope in time of its own; all share the effect of the price."""
+    rng = np.random.default_rng(seed)
+    shop, week = np.divmod(np.arange(shops * rows), rows)
+    price, (level, slope) = rng.uniform(1, 3, len(shop)), rng.normal(size=(2, shops))
+    return pd.DataFrame(
+        {
+            "shop": [f"{index:03}" for index in shop],
+            "week": week,
+            "price": price,
+            "sales": 5000 + 100 * level[shop] + 5 * slope[shop] * week - 2 * price,
+        }
+    )
+
+
+def trained(factory, frame, **options):
+    folder = factory.mktemp("run")
+    frame.to_csv(folder / "data.csv", index=False)
+    metafun_jax.train(
+        metafun_jax.configure(workdir=folder / "run", data=folder / "data.csv", **options)
+    )
+    return metafun_jax.load(folder / "run")
+
+
+@pytest.fixture(scope="module")
+def regressor(tmp_path_factory):
+    return trained(tmp_path_factory, sales(), steps=200, learning_rate=0.01, **REGRESSION)
+
+
+@pytest.fixture(scope="module")
+def forecaster(tmp_path_factory):
+    options = {"order_column": "week", "x_columns": "price", "horizon": 4, "shots": "2:6"}
+    return trained(tmp_path_factory, sales(), steps=300, learning_rate=0.01, **REGRESSION | options)
+
+
+def test_many_tasks_at_once_match_one_at_a_time(regressor, capsys):
+    rng = np.random.default_rng(0)
+    context = sales(4, 20, seed=1).drop(index=[*range(1, 20), *range(25, 40)])
+    target = sales(5, 40, seed=1).drop(columns="sales").drop(index=range(3, 40))
+    target = target.assign(week=target.week % 16).iloc[rng.permutation(len(target))]
+    result = regressor.predict_table(context, target)
+    assert "no rows for shop '004'" in capsys.readouterr().err
+    pd.testing.assert_frame_equal(result[target.columns], target)
+    for shop, rows in result.groupby("shop"):
+        own = context[context.shop == shop]
+        alone = regressor.predict(own[["week", "price"]].to_numpy(), own.sales, rows)
+        np.testing.assert_allclose(rows.sales_mean, alone.mean[:, 0], atol=0.01)
+        np.testing.assert_allclose(rows.sales_std, alone.std[:, 0], atol=0.01)
+
+
+def test_the_command_keeps_the_targets_cells(regressor, cli, tmp_path):
+    paths = {name: tmp_path / f"{name}.csv" for name in ("context", "target", "output")}
+    paths["context"].write_text("shop,week,price,sales\n007,1,2,5100\n7,1,2,4900\n7,2,2,\n")
+    paths["target"].write_text("Note;Price;Week;Shop\n=1+1;2,0;1;7\n0.10;2,0;1;007\n")
+    flags = [f"--{name}={path}" for name, path in paths.items()]
+    code, _, messages = cli("predict", f"--workdir={regressor.config.workdir}", *flags)
+    assert code == 0 and "1 row with no 'sales'" in messages
+    output = pd.read_csv(paths["output"], dtype=str)
+    assert list(output) == ["Note", "Price", "Week", "Shop", "sales_mean", "sales_std"]
+    assert output.iloc[:, :4].to_numpy().tolist() == [
+        ["'=1+1", "2,0", "1", "7"],
+        ["0.10", "2,0", "1", "007"],
+    ]
+    np.testing.assert_allclose(output.sales_mean.astype(float), [4900, 5100], atol=50)
+
+
+def test_what_cannot_be_predicted_is_refused(regressor):
+    frame = sales(2, 3)
+    for target, message in (
+        (frame.drop(columns="price"), "target has no column 'price'"),
+        (frame.drop(columns="shop"), "context has several tasks"),
+        (frame.assign(shop=None), "names no task"),
+        (frame.assign(sales_mean=0), "already has a column 'sales_mean'"),
+        (frame.to_numpy(), "must be a pandas DataFrame"),
+    ):
+        with pytest.raises(MetaFunError, match=message):
+            regressor.predict_table(frame, target)
+    assert regressor.predict_table(frame, frame[:0]).shape == (0, 6)
+
+
+def test_far_inputs_are_reported_for_arrays(regressor, capsys):
+    regressor.predict([[1, 2]], [5000], [[2, 2]])
+    assert not capsys.readouterr().err
+    regressor.predict([[1, 2]], [5000], [[2, 200]])
+    assert "x_target: 'price' is far outside the training range" in capsys.readouterr().err
+
+
+def test_eval_on_other_data_counts_tasks_and_shows_baselines(forecaster, cli, tmp_path):
+    later = sales(9, seed=2).assign(week=lambda f: f.week + 10**9, sales=lambda f: f.sales + 1e4)
+    later.to_parquet(tmp_path / "later.parquet")
+    flags = f"--data={tmp_path / 'later.parquet'}", "--split=all", "--episodes=200", "--json"
+    result = json.loads(cli("eval", f"--workdir={forecaster.config.workdir}", *flags)[1])
+    assert result["tasks"] == 9
+    assert result["rmse"] < 0.7 * result["baselines"]["last_value"]["rmse"]
+
+
+def test_a_forecast_holds_at_any_time_and_level(forecaster, capsys):
+    frame = sales(3, seed=3)
+    moved = frame.assign(week=frame.week + 10**10, sales=frame.sales + 20_000)
+    past = frame.week < 12
+    here, there = (forecaster.predict_table(f[past], f[~past]) for f in (frame, moved))
+    np.testing.assert_allclose(there.sales_mean - 20_000, here.sales_mean, atol=0.1)
+    np.testing.assert_allclose(there.sales_std, here.sales_std, rtol=0.01)
+    context, target = moved[:12][::-1], moved[12:16]
+    alone = forecaster.predict(context, context.sales, target)
+    np.testing.assert_allclose(alone.mean[:, 0], there.sales_mean[:4], atol=0.1)
+    assert not capsys.readouterr().err
+
+
+def test_targets_out_of_reach_are_reported(forecaster, capsys):
+    frame = sales(1)
+    forecaster.predict_table(frame[:10], frame[9:])
+    forecaster.predict(frame[:10], frame.sales[:10], frame[9:])
+    messages = capsys.readouterr().err
+    assert messages.count("more than the horizon, 4, after the context's last in 2 rows") == 2
+    assert messages.count("not after the context's last in 1 row") == 2
+
+
+def test_a_forecast_with_no_history_is_the_training_distribution(forecaster):
+    prior = forecaster.predict([], [], [[3, 2.0]])
+    np.testing.assert_allclose(np.concatenate(prior), forecaster.spec.y_scaling)
+
+
+def test_an_exported_forecaster_reads_the_latest_rows(forecaster):
+    frame = sales(1, seed=4)
+    x, y = frame[["week", "price"]].to_numpy(np.float32), frame[["sales"]].to_numpy(np.float32)
+    exported = export(forecaster).call(x[:12], y[:12], x[12:])
+    expected = forecaster.predict(x[6:12], y[6:12], x[12:])
+    np.testing.assert_allclose(exported["mean"], expected.mean, atol=0.05)
+
+
+def test_fine_tuning_starts_from_the_weights_and_the_preprocessing(regressor, tmp_path):
+    sales(seed=5).to_csv(tmp_path / "other.csv", index=False)
+    config = metafun_jax.configure(
+        workdir=tmp_path,
+        data=tmp_path / "other.csv",
+        init_from=regressor.config.workdir,
+        **REGRESSION,
+    )
+    record, dataset = setup.read_data(config, False, None)
+    assert record.spec.to_json() == regressor.spec.to_json()
+    weights = setup.starting_weights(record, dataset, structure_of(record, None), None)
+    np.testing.assert_equal(weights, jax.device_get(regressor.weights))
+
+
+def test_classes_within_tasks_keep_their_labels(tmp_path_factory):
+    rng = np.random.default_rng(0)
+    site, kind = np.divmod(np.arange(360) // 12, 3)
+    angle = rng.uniform(0, 6, 10)[site] + 2.1 * kind + rng.normal(0, 0.05, 360)
+    frame = pd.DataFrame(
+        {"site": site, "a": 1e6 * np.cos(angle), "b": np.sin(angle), "kind": 10 * (kind + site % 2)}
+    )
+    options = {"task_column": "site", "label_column": "kind", "ways": 3, "steps": 2}
+    classifier = trained(tmp_path_factory, frame, **TINY | options)
+    context, target = frame[::4], frame[1::4].drop(columns="kind")
+    result = classifier.predict_table(context, target)
+    pd.testing.assert_series_equal(result.predicted_label, frame.kind[1::4], check_names=False)
+    np.testing.assert_allclose(result.filter(like="prob_").sum(axis=1), 1, atol=1e-5)
+    assert (result.prob_30[result.site % 2 == 0] == 0).all()
+    with pytest.raises(MetaFunError, match="no rows for site '9'"):
+        classifier.predict_table(context[context.site < 9], target)
