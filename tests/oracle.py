@@ -65,11 +65,16 @@ class Plain:
 
         local = Local(context, density[:n], lambda u: -alpha * pool(u)[:n], decode, loss)
 
-        def step(r, _):
-            r = r0 + self.retention() * (r - r0) - alpha * pool(self.update(r[:n], local))
-            return r, r
+        def step(carry, _):
+            r, total = carry
+            u = self.update(r[:n], local)
+            if "encoder.retention" in w:  # Damping takes back a share of a point's earlier updates.
+                u -= (1 - jax.nn.sigmoid(w["encoder.retention"])) * total
+                total += u
+            r -= alpha * pool(u)
+            return (r, total), r
 
-        _, later = jax.lax.scan(step, r0, length=config.num_iters)
+        _, later = jax.lax.scan(step, (r0, jnp.zeros_like(r0[:n])), length=config.num_iters)
         return x, density, jnp.concatenate([r0[None], later])
 
     def predict(self, x_context, y, x_target, ways=None, mask=None, history=False, key=None):
@@ -113,9 +118,6 @@ class Plain:
                 config.orthogonality_weight * ((rows @ rows.T - jnp.eye(len(rows))) ** 2).mean()
             )
         return total + (self.model.metric.penalty() if self.classifies and config.metric else 0)
-
-    def retention(self):
-        return jax.nn.sigmoid(self.w["encoder.retention"]) if "encoder.retention" in self.w else 1.0
 
     def trend(self, x):
         return x @ self.w["slopes"] if "slopes" in self.w else 0

@@ -1,7 +1,6 @@
 """Typed, documented dataclass fields. They check their own values and become the flags."""
 
 import dataclasses
-import functools
 import math
 import numbers
 import os
@@ -47,8 +46,9 @@ class Options:
     """Converts each field to its declared type, from text too, and checks its limits."""
 
     def __post_init__(self) -> None:
+        kinds = option_types(type(self))
         for field in dataclasses.fields(self):
-            value, kind = getattr(self, field.name), option_types(type(self))[field.name]
+            value, kind = getattr(self, field.name), kinds[field.name]
             if value is None and field.default is None:
                 continue
             try:
@@ -59,7 +59,6 @@ class Options:
             object.__setattr__(self, field.name, converted)
 
 
-@functools.cache
 def option_types(options: type) -> dict[str, Any]:
     """Each field's type, without its `| None`."""
     hints = typing.get_type_hints(options)

@@ -62,11 +62,12 @@ def _metrics(classes: Classes) -> tuple[np.ndarray, Callable[[float], Matrix]]:
         whiten = (_relative(variances, width) + 1.5 * caution) ** -0.5
         _, spreads, directions = np.linalg.svd(centres * whiten, full_matrices=False)
 
-        def gain(variance: np.ndarray | float) -> np.ndarray:
+        def gain(variance: np.ndarray) -> np.ndarray:
             return np.sqrt((variance + 0.7 * caution) / (variance + 0.7 * caution + 3))
 
-        extra = gain(_relative(spreads**2, width)) - gain(0.0)
-        matrix = whiten[:, None] * (gain(0.0) * np.eye(width) + directions.T * extra @ directions)
+        least = gain(np.zeros(()))
+        extra = gain(_relative(spreads**2, width)) - least
+        matrix = whiten[:, None] * (least * np.eye(width) + directions.T * extra @ directions)
         energy = variances @ (matrix**2).sum(1) + sizes @ ((centres @ matrix) ** 2).sum(1)
         return (axes @ matrix / (np.sqrt(energy / sizes.sum()) or 1)).astype(np.float32)
 

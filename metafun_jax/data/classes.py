@@ -1,12 +1,13 @@
 """Classification episodes from labelled rows."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jaxtyping import Array, Int, PRNGKeyArray, Shaped
+from jaxtyping import Int, PRNGKeyArray, Shaped
 
 from metafun_jax.config import DataConfig, Range
 from metafun_jax.console import say, some
@@ -24,10 +25,10 @@ class ClassPicker(Sampler):
     Rows are sorted by class and classes by task, so each is a start and a size.
     """
 
-    class_start: Int[Array, " classes"]
-    class_size: Int[Array, " classes"]
-    task_start: Int[Array, " tasks"]
-    task_size: Int[Array, " tasks"]
+    class_start: Int[Any, " classes"]
+    class_size: Int[Any, " classes"]
+    task_start: Int[Any, " tasks"]
+    task_size: Int[Any, " tasks"]
     ways: int = struct.field(pytree_node=False)
     shots: Range = struct.field(pytree_node=False)
     queries: Range = struct.field(pytree_node=False)

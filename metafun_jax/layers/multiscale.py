@@ -4,7 +4,6 @@ import math
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
@@ -29,8 +28,8 @@ class RotaryPooling(Pooling):
         if repr_dim % (2 * heads):
             raise MetaFunError(f"repr_dim={repr_dim} must be a multiple of twice heads={heads}")
         self.heads = self.density_dim = heads
-        lengthscales = np.outer(np.geomspace(2.0, 0.1, heads), np.full(x_dim, math.sqrt(x_dim)))
-        self.log_lengthscale = nnx.Param(jnp.asarray(np.log(lengthscales), jnp.float32))
+        lengthscales = math.sqrt(x_dim) * jnp.geomspace(2.0, 0.1, heads)
+        self.log_lengthscale = nnx.Param(jnp.tile(jnp.log(lengthscales)[:, None], x_dim))
         self.frequency = nnx.Param(rngs.params.normal((heads, x_dim, repr_dim // (2 * heads))))
 
     def keys(self, embedded: Array) -> tuple[Array, tuple[Array, Array]]:

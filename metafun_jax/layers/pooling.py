@@ -66,6 +66,7 @@ class AttentionPooling(Pooling):
         scale = 1 / math.sqrt(layer.out_features)
         if not self.folded:
             return scale * embedded, jnp.zeros_like(embedded[:, 0])
+        assert layer.bias is not None
         keys = scale * layer(embedded)
         return keys @ layer.kernel[...].T, keys @ layer.bias[...]
 

@@ -93,6 +93,7 @@ class ClassificationUpdate(nnx.Module):
 def _of_halves(mlp: MLP, each: Array, shared: Array) -> Array:
     """mlp(concat(each, shared)), with the shared half multiplied once a point, not once a class."""
     first = mlp.layers[0]
+    assert first.bias is not None
     top, bottom = jnp.split(first.kernel[...], 2)
     return mlp.after_first(each @ top + (shared @ bottom + first.bias[None, None]))
 

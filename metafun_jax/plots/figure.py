@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,7 @@ def panels(path: Path, rows: int, columns: int, *, share: bool = False) -> Itera
     from matplotlib.figure import Figure
 
     # Users' text stays text, even with a $ in it.
-    style = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
+    style: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
     with matplotlib.rc_context(style):
         figure = Figure(figsize=(3.6 * columns, 2.8 * rows), layout="constrained")
         yield figure.subplots(rows, columns, squeeze=False, sharex=share, sharey=share)

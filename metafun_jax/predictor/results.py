@@ -29,7 +29,7 @@ Result = RegressionPrediction | ClassPrediction
 
 def to_result(prediction: Prediction, spec: Spec, classes: np.ndarray | None) -> Result:
     """From the model's output for one task's real targets, as NumPy arrays."""
-    if not all(part is None or np.isfinite(part).all() for part in prediction):
+    if not all(part is None or np.isfinite(np.asarray(part)).all() for part in prediction):
         raise MetaFunError(
             "the prediction is not finite: the inputs or outputs are far outside the training "
             "range, or num_iters is too large for this model"

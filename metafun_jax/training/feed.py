@@ -37,13 +37,14 @@ class Feed:
         self._keys_of = keys_of
 
     def inputs(self, indices: Iterable[int]) -> Iterator[Sampler | Episode]:
-        if not self.on_host:
-            yield from (self._sampler for _ in indices)
+        sampler = self._sampler
+        if not isinstance(sampler, HostSampler):
+            yield from (sampler for _ in indices)
             return
         keys_of = jax.jit(self._keys_of)
 
         def draw(index: int) -> Episode:
-            return sharding.put(self._sampler.batch(keys_of(index)), sharding.by_episode())
+            return sharding.put(sampler.batch(keys_of(index)), sharding.by_episode())
 
         with ThreadPoolExecutor(1) as thread:
             pending = (thread.submit(draw, index) for index in indices)
