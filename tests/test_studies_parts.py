@@ -17,7 +17,7 @@ from metafun_jax.config.resolve import TRAIN_OPTIONS
 from metafun_jax.config.studies import CompareConfig, IterationsConfig, SearchConfig, StudyConfig
 from metafun_jax.core import iterate
 from metafun_jax.runs.directory import locked
-from metafun_jax.studies import jobs, plan
+from metafun_jax.studies import jobs, plan, search
 from metafun_jax.studies.costs import count_flops
 from metafun_jax.studies.report import markdown, with_interval
 from metafun_jax.studies.scores import STUDY
@@ -141,6 +141,17 @@ def test_the_authors_space_leaves_out_what_is_fixed_or_absent(tmp_path):
     assert space["learning_rate"] == {"low": 1e-5, "high": 1e-4}
     assert "orthogonality_weight" in space
     assert not space.keys() & {"num_iters", "step_size", "embedding_layers"}
+
+
+def test_tpe_learns_from_earlier_trials_and_diverged_ones(tmp_path):
+    pytest.importorskip("optuna")
+    config, space = configure(workdir=tmp_path), {"step_size": {"low": 0.1, "high": 10.0}}
+    searcher = search._Searcher(SearchConfig(sampler="tpe"), {}, config, space)
+    for size in np.linspace(0.1, 10, 40):
+        scores = {"mse": np.array([(size - 2) ** 2])} if size < 8 else {}
+        searcher.known.append(search.Trial({"step_size": size}, {}, scores))
+    drawn = [searcher._draw(index)["step_size"] for index in range(40, 50)]
+    assert len(set(drawn)) == 10 and np.abs(np.subtract(drawn, 2)).mean() < 1
 
 
 def test_no_study_flag_hides_a_training_flag():

@@ -23,7 +23,7 @@ def plot_iterations(tables: Sequence[pd.DataFrame], path: Path) -> None:
             for count in table.num_iters[table.recommended]:
                 quality.axvline(count, color="grey", linestyle=":", label="smallest good T")
             _scale(quality, table)
-            _zoom(quality, table)
+            _zoom(quality, table, table.num_iters <= table.trained_iters)
             quality.set(title=_title(table))
             costs = table.dropna(subset="adapt_ms").groupby("num_iters").first()
             for stage in ("adapt", "predict"):
@@ -75,6 +75,7 @@ def plot_context_sizes(table: pd.DataFrame, trained_up_to: int, path: Path) -> N
         if shots.max() > trained_up_to:
             axis.axvspan(trained_up_to, shots.max(), color="0.94", zorder=0, label="past training")
         _scale(axis, table)
+        _zoom(axis, table, shots <= trained_up_to)
         axis.set(xlabel="context points", xscale="log")
         axis.set_xticks(shots.unique(), map(str, shots.unique()))
         axis.tick_params("x", which="minor", bottom=False, labelbottom=False)
@@ -107,10 +108,9 @@ def _scale(axis: Any, table: pd.DataFrame) -> None:
         axis.set_yscale("log")
 
 
-def _zoom(axis: Any, table: pd.DataFrame) -> None:
-    """Lets a curve that blows up past its trained T run off the panel."""
-    within = table.score[table.num_iters <= table.trained_iters]
-    low, high = within.min(), within.max()
+def _zoom(axis: Any, table: pd.DataFrame, as_trained: pd.Series) -> None:
+    """Lets a curve that blows up beyond what it was trained on run off the panel."""
+    low, high = table.score[as_trained].min(), table.score[as_trained].max()
     if table.metric.iloc[0] == "log_likelihood" and table.score.min() < 2 * low - high < high:
         axis.set_ylim(2 * low - high, table.score.max() + 0.1 * (high - low))
 
