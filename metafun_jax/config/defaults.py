@@ -66,7 +66,13 @@ DATA_DEFAULTS: dict[tuple[str, Task], dict[str, Any]] = {
         "eval_every": 2000,
         "checkpoint_every": 2000,
     },
-    ("table", "regression"): {"shots": "1:20", "queries": 20},
+    ("table", "regression"): {
+        "shots": "1:16",
+        "queries": 32,
+        "steps": 3000,
+        "weight_decay": 0.1,
+        "eval_every": 150,  # Noisy tables overfit early.
+    },
     ("table", "classification"): _FEATURES,
     ("features", "classification"): _FEATURES,
     ("leo", "classification"): _FEATURES,

@@ -9,6 +9,7 @@ import numpy as np
 
 from metafun_jax.config import DataConfig, EvalConfig, Range
 from metafun_jax.config.options import option_types
+from metafun_jax.console import say
 from metafun_jax.data.custom import EpisodeFunction
 from metafun_jax.data.samplers import Sampler
 from metafun_jax.data.sources import load_dataset
@@ -38,6 +39,8 @@ class Evaluation:
         record = self.run.record
         data = dataclasses.replace(record.config.data, data=options.data or record.config.data.data)
         self.dataset = load_dataset(data, record.spec, episode_fn)
+        if options.data is not None and sharding.is_writer():
+            say("\n".join(self.dataset.summary))
         unchanged = self.dataset.fingerprint == record.fingerprint
         if options.data is None and not unchanged:
             raise MetaFunError(
