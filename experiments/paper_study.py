@@ -119,7 +119,9 @@ def ablations(options: Flags) -> None:
     flags.require(options, "data")
     files = options.pop("models", [str(HERE / f"ablations/{name}.flags") for name in ABLATIONS])
     entries = read_entries(CompareConfig(models=files).models)
-    print(compare(models=entries, **_flag_file("ablations/common") | options).text)
+    common = _flag_file("ablations/common") | {"data": options["data"]}
+    entries = {name: plan.applicable({}, common | own) for name, own in entries.items()}
+    print(compare(models=entries, **options).text)
 
 
 def context(options: Flags) -> None:

@@ -34,7 +34,7 @@ def separate(kind: type[Study], options: Flags) -> tuple[Study, dict[str, Any]]:
     for name, values in vars(study).items():
         if type(values) is tuple and len(set(values)) < len(values):
             raise MetaFunError(f"--{name}={as_text(values)} has a repeat; give each once")
-    return study, {name: value for name, value in given.items() if name not in option_types(kind)}
+    return study, {name: value for name, value in given.items() if name not in vars(study)}
 
 
 def folder(study: StudyConfig) -> Path:
@@ -86,13 +86,13 @@ def applicable(own: Flags, extra: Flags) -> dict[str, Any]:
     both = {**own, **extra}
     name = select(RunConfig, both).model
     model = model_config(name, select(DataConfig, both).task)
-    others = {
-        o for tasks in MODEL_CONFIGS.values() for c in tasks.values() for o in option_types(c)
-    }
-    foreign = others - option_types(model).keys() | (set() if name == "metafun" else {"preset"})
+    needs = {field.name: field.metadata["needs"] for field in dataclasses.fields(model)}
+    every = (config for tasks in MODEL_CONFIGS.values() for config in tasks.values())
+    foreign = {field.name for config in every for field in dataclasses.fields(config)} - set(needs)
+    if name != "metafun":
+        foreign.add("preset")
     kept = {flag: value for flag, value in extra.items() if flag not in foreign}
 
-    needs = {field.name: field.metadata["needs"] for field in dataclasses.fields(model)}
     sure = {flag: value for flag, value in kept.items() if not needs.get(flag)}
     config = make_job(Path(), {**own, **sure}).config
     values = config.options() | kept | {"task": config.task, "source": config.data.source}

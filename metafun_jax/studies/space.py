@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from metafun_jax.config import Config, TrainingConfig
+from metafun_jax.config import Config, DataConfig, TrainingConfig
 from metafun_jax.config.options import option_types
 from metafun_jax.errors import MetaFunError
 from metafun_jax.studies.plan import FREE_DATA_OPTIONS, Flags, applicable, make_job
@@ -77,9 +77,10 @@ def read_space(path: Path, flags: Flags, config: Config) -> Space:
 
 def option_kinds(config: Config) -> dict[str, Any]:
     """The type of each option that can vary while the validation episodes stay the same."""
-    data = option_types(type(config.data))
+    data = option_types(DataConfig)
     kinds = {name: data[name] for name in FREE_DATA_OPTIONS if name != "train_on_val"}
-    kinds |= option_types(TrainingConfig) | option_types(type(config.model))
+    model: type = type(config.model)
+    kinds |= option_types(TrainingConfig) | option_types(model)
     return {name: kind for name, kind in kinds.items() if name not in ("seed", "eval_episodes")}
 
 
