@@ -16,8 +16,8 @@ Values = Float[np.ndarray, " rows"]  # NaN marks a gap.
 
 # These are gaps among numbers and dates only: as text, NA is Namibia.
 _GAP = r"|n/?a|n\.a\.|nan|nat|<na>|null|none|missing|\\n|#n/a|#[a-z/0]+[!?]" + "|[-\u2013\u2014?.]+"
-_PLAIN = r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?"
-_CURRENCY = "[$€£¥₹]"
+_PLAIN = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
+_CURRENCIES = "$€£¥₹"
 _MONTH = r"(?i:(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*)\.?"
 _TIME = r"(?:[ T,]+\d\d?:\d\d.*)?"
 _YEAR_FIRST = rf"\d{{4}}(?:-(?:0[1-9]|1[0-2])|[-/.](?:0?\d|1[0-2])[-/.]\d\d?{_TIME})"
@@ -49,7 +49,7 @@ class Table:
         """Trimmed text, with "" for a gap. 7.0 is 7, as gaps turn whole numbers into floats."""
         codes, cells = pd.factorize(self[column], use_na_sentinel=False)
         text = _text(pd.Series(cells)).str.normalize("NFC")
-        return text.str.replace(r"^(-?\d+)\.0$", r"\1", regex=True).iloc[codes]
+        return text.str.replace(r"^(-?[0-9]+)\.0$", r"\1", regex=True).iloc[codes]
 
     def kind(self, column: str) -> Kind:
         """What most of the column's values are. Reading it so then refuses the others."""
@@ -57,11 +57,13 @@ class Table:
             return "number"
         text = _text(self[column])
         values = _without_gaps(pd.Series(text.unique(), dtype=str)).dropna()
-        if 2 * _is_date(values).sum() >= len(values) > 0:
+        if values.str.fullmatch(_PLAIN).all():
+            return "number"
+        if 2 * _is_date(values).sum() >= len(values):
             return "date"
         bare = _bare(values)
         numbers = _is_number(bare, ".") | _is_number(bare, ",")
-        quantities = bare.str.match(r"[<>~+-]?\d").sum()
+        quantities = bare.str.match(r"[<>~+-]?[0-9]").sum()
         if 2 * numbers.sum() >= len(values) or quantities > max(len(values) / 2, _FEW_CODES):
             return "number"
         return "category"
@@ -109,7 +111,7 @@ class Table:
         gap, bare, percent = text.isna(), text, None
         if not (gap | text.str.fullmatch(_PLAIN)).all():
             bare, percent = _bare(text), text.str.endswith("%")
-            if text.str.extract(f"({_CURRENCY})")[0].nunique() > 1:
+            if sum(text.str.contains(sign, regex=False).any() for sign in _CURRENCIES) > 1:
                 raise MetaFunError(f"{self.name}: column {column!r} mixes currencies; use one")
         fits = {mark: gap | _is_number(bare, mark) for mark in ".,"}
         mark = max(fits, key=lambda each: fits[each].sum())
@@ -188,10 +190,10 @@ def _bare(text: pd.Series) -> pd.Series:
     """Numbers without their currency, percent sign and grouping spaces, and with a plain minus."""
     for pattern, replacement in (
         ("[\u00a0\u202f\u2009\u2019']", " "),
-        (rf" *{_CURRENCY} *| *%$|^ +", ""),
-        (r" (\d{3})\b", r"\1"),
+        (rf" *[{_CURRENCIES}] *| *%$|^ +", ""),
+        (r" ([0-9]{3})\b", r"\1"),
         ("^[\u2212\u2013]", "-"),
-        (r"^\((.*)\)$|^([\d.,]+)-$", r"-\1\2"),  # As accountants write them.
+        (r"^\((.*)\)$|^([0-9.,]+)-$", r"-\1\2"),  # As accountants write them.
     ):
         text = text.str.replace(pattern, replacement, regex=True)
     return text
@@ -199,5 +201,6 @@ def _bare(text: pd.Series) -> pd.Series:
 
 def _is_number(bare: pd.Series, mark: str) -> pd.Series:
     group, point = ("," if mark == "." else r"\."), f"[{mark}]"
-    whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:{group}\d{{2,3}})*{group}\d{{3}})"
-    return bare.str.fullmatch(rf"[+-]?(?:{whole}(?:{point}\d*)?|{point}\d+)(?:[eE][+-]?\d+)?")
+    whole = rf"(?:[0-9]+|[1-9][0-9]{{0,2}}(?:{group}[0-9]{{2,3}})*{group}[0-9]{{3}})"
+    digits = rf"(?:{whole}(?:{point}[0-9]*)?|{point}[0-9]+)"
+    return bare.str.fullmatch(rf"[+-]?{digits}(?:[eE][+-]?[0-9]+)?")

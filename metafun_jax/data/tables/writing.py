@@ -8,8 +8,9 @@ from metafun_jax.config.data import TABLE_SUFFIXES
 from metafun_jax.errors import MetaFunError
 from metafun_jax.files import replacing
 
-_FORMULA = r"\s*[=+\-@]|[\t\r]"  # What a spreadsheet would run.
-_SIGNED_NUMBER = r"\s*[+-][$€£]?[\d.,' ]*(?:[eE][+-]?\d+)?[%$€£]?\s*"
+# With \s in a pattern, pandas leaves Arrow's engine for one far slower.
+_FORMULA = r"[ \n]*[=+\-@\t\r]"  # What a spreadsheet would run.
+_SIGNED_NUMBER = r" *[+-][$€£]?[0-9.,' ]*(?:[eE][+-]?[0-9]+)?[%$€£]? *"
 
 
 def write_table(frame: pd.DataFrame, path: Path) -> None:
@@ -33,5 +34,5 @@ def _inert(cells: pd.Series) -> pd.Series:
     if pd.api.types.is_numeric_dtype(cells):
         return cells
     text = cells.astype(str)
-    formula = text.str.match(f"(?:{_FORMULA})") & ~text.str.fullmatch(_SIGNED_NUMBER)
+    formula = text.str.match(_FORMULA) & ~text.str.fullmatch(_SIGNED_NUMBER)
     return text.mask(formula, "'" + text) if formula.any() else text
