@@ -23,7 +23,7 @@ _ALLOWED = {
 }
 
 
-class _ArrayUnpickler(pickle.Unpickler):
+class ArrayUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         module = module.replace("numpy.core", "numpy._core")
         if (module, name) not in _ALLOWED:
@@ -47,7 +47,7 @@ def read_pickle(path: Path) -> Features:
     with path.open("rb") as file:
         try:
             # latin1 is how NumPy reads the bytes in Python 2's pickles.
-            content = _ArrayUnpickler(file, encoding="latin1").load()
+            content = ArrayUnpickler(file, encoding="latin1").load()
             keys, x = np.array(content["keys"]).astype(str), content["embeddings"]
             labels = np.array([key.split("-")[1] for key in keys])  # <id>-<class>-<file>
         except Exception as error:  # A damaged pickle can raise nearly anything.

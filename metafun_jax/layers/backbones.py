@@ -10,6 +10,7 @@ from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray, Real
 
 from metafun_jax.layers.augmentation import augment
+from metafun_jax.layers.convolution import convolve, max_pool
 
 _BLOCKS = 4
 _LARGEST_GRID = 5  # That of 84-pixel images. Larger ones are averaged down to it.
@@ -65,48 +66,7 @@ class _Block(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(out_dim))
 
     def __call__(self, x: Float[Array, "n h w in"]) -> Float[Array, "n h//2 w//2 out"]:
-        x = max_pool(_convolve(x, self.kernel[...]))
+        x = max_pool(convolve(x, self.kernel[...]))
         x -= x.mean((1, 2, 3), keepdims=True)
         x *= jax.lax.rsqrt(jnp.mean(x**2, (1, 2, 3), keepdims=True) + 1e-5)
         return x * self.scale[...][None, None, None] + self.bias[...][None, None, None]
-
-
-def _convolve(x: Float[Array, "n h w in"], kernel: Float[Array, "9*in out"]) -> Array:
-    """A 3x3 convolution with zero padding, less the odd row and column that pooling would drop."""
-    _, height, width, channels = x.shape
-    padding = [(1, 1 - height % 2), (1, 1 - width % 2)]
-    if min(height, width) > 4:
-        filters = kernel.reshape(3, 3, channels, -1)
-        layout = ("NHWC", "HWIO", "NHWC")
-        return jax.lax.conv_general_dilated(x, filters, (1, 1), padding, dimension_numbers=layout)
-    # On so few pixels, a product with the patches has a much faster gradient on CPU.
-    x = jnp.pad(x, [(0, 0), *padding, (0, 0)])
-    height, width = x.shape[1] - 2, x.shape[2] - 2
-    shifted = [x[:, i : i + height, j : j + width] for i in range(3) for j in range(3)]
-    return jnp.concatenate(shifted, -1) @ kernel
-
-
-@jax.custom_vjp
-def max_pool(x: Float[Array, "n h w c"]) -> Float[Array, "n h//2 w//2 c"]:
-    """2x2 max-pooling of even sides. The gradient goes to the first of equal values."""
-    return _pool_forward(x)[0]
-
-
-def _pool_forward(x: Array) -> tuple[Array, Array]:
-    n, height, width, channels = x.shape
-    windows = x.reshape(n, height // 2, 2, width // 2, 2, channels)
-    a, b, c, d = (windows[:, :, i, :, j] for i in range(2) for j in range(2))
-    top = jnp.maximum(jnp.maximum(a, b), jnp.maximum(c, d))
-    winner = jnp.where(a == top, 0, jnp.where(b == top, 1, jnp.where(c == top, 2, 3)))
-    return top, winner.astype(jnp.int8)
-
-
-def _pool_backward(winner: Array, gradient: Array) -> tuple[Array]:
-    """One pass over the large array, where the derived gradient takes several."""
-    n, height, width, channels = gradient.shape
-    won = winner[:, :, None, :, None] == jnp.arange(4, dtype=jnp.int8).reshape(1, 1, 2, 1, 2, 1)
-    spread = jnp.where(won, gradient[:, :, None, :, None], 0)
-    return (spread.reshape(n, 2 * height, 2 * width, channels),)
-
-
-max_pool.defvjp(_pool_forward, _pool_backward)
