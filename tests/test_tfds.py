@@ -22,7 +22,7 @@ def prepare(tmp_path, monkeypatch):
     monkeypatch.setattr(tfds.core.constants, "DATA_DIR", str(tmp_path))
 
     def build(feature, make, file_format="array_record", supervised_keys=None):
-        with tfds.core.registered.skip_registering():
+        with tfds.core.registered.skip_registration():
 
             class Tiny(tfds.core.GeneratorBasedBuilder):
                 VERSION = tfds.core.Version("1.0.0")
