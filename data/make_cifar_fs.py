@@ -29,7 +29,9 @@ def write_folders(source: Path, root: Path) -> None:
     """The first training images of each class, as root/SPLIT/CLASS/INDEX.png."""
     with tarfile.open(source) as archive:
         meta, train = (
-            ArrayUnpickler(archive.extractfile(f"cifar-100-python/{name}"), encoding="latin1").load()
+            ArrayUnpickler(
+                archive.extractfile(f"cifar-100-python/{name}"), encoding="latin1"
+            ).load()
             for name in ("meta", "train")
         )
     split_of = {name: split for split, names in HELD_OUT.items() for name in names.split()}

@@ -60,6 +60,15 @@ def test_a_folder_of_unlabelled_images(images, predict):
     np.testing.assert_allclose(alone.iloc[0, 2:].tolist(), frame.iloc[2, 2:].tolist(), atol=1e-5)
 
 
+def test_an_episode_of_too_many_pixels_is_refused(cli, tmp_path):
+    for index in range(80):
+        (folder := tmp_path / "data/train" / str(index % 2)).mkdir(parents=True, exist_ok=True)
+        Image.new("L", (1, 1)).save(folder / f"{index}.png")
+    sizes = SHORT | EPISODES | {"queries": 39, "image_size": 512, "data": tmp_path / "data"}
+    code, _, said = cli("train", f"--workdir={tmp_path}/run", *as_flags(sizes))
+    assert code == 1 and "lower --image_size" in said
+
+
 def test_the_backbone_is_trained(images):
     first, last = (metafun_jax.load(images / "run", checkpoint=c) for c in ("initial", "latest"))
     names = [name for name in first.weights if name.startswith("backbone")]

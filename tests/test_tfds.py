@@ -1,9 +1,11 @@
 """Real prepared TFDS data sets, built here without TensorFlow or a network."""
 
+import io
 import os
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from metafun_jax.config import DataConfig
 from metafun_jax.data.sources import load_dataset
@@ -62,9 +64,13 @@ def assert_split_by_class(config, shape):
 
 
 def test_images(prepare, capsys):
+    def png(label):  # TFDS needs TensorFlow to encode an array.
+        Image.new("RGB", (5 + label, 9), (40 * label,) * 3).save(file := io.BytesIO(), "PNG")
+        return file.getvalue()
+
     config = prepare(
         tfds.features.Image(shape=(None, None, 3)),
-        lambda label: np.full((5 + label, 9, 3), 40 * label, np.uint8),
+        png,
         supervised_keys=("input", "label"),
     )
     assert_split_by_class(config, (16, 16, 1))

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -19,6 +20,7 @@ _DEVICE_SHARE = 0.25  # Of a device's memory, for each split's data.
 # Numbers in one episode's inputs, and (point, class) pairs in one episode.
 MAX_EPISODE_SIZE = 2**28
 MAX_EPISODE_PAIRS = 2**25
+MAX_EPISODE_PIXELS = 2**24  # Each takes 256 bytes after the first convolution.
 
 
 class Feed:
@@ -85,5 +87,13 @@ def episode_shapes(sampler: Sampler | HostSampler) -> Episode:
     if shapes.x_context.size + shapes.x_target.size > MAX_EPISODE_SIZE or pairs > MAX_EPISODE_PAIRS:
         raise MetaFunError(
             f"an episode of {points:,} points is too large; lower --ways, --shots or --queries"
+        )
+    if (
+        shapes.x_context.ndim > 3
+        and points * math.prod(shapes.x_context.shape[2:-1]) > MAX_EPISODE_PIXELS
+    ):
+        raise MetaFunError(
+            f"an episode of {points:,} images has more than {MAX_EPISODE_PIXELS:,} pixels; lower "
+            "--image_size, --ways, --shots or --queries"
         )
     return shapes
