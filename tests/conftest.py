@@ -1,10 +1,14 @@
 import os
 import tempfile
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
+import metafun_jax
+
 # Tests and the processes that they start share compiled programs, and leave the user's cache alone.
+# JAX reads this on import, so whatever imports JAX is imported late in this file.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", tempfile.mkdtemp(prefix="metafun-tests-"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
@@ -34,3 +38,33 @@ def cli(capsys):
         return code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="session")
+def regression_run(tmp_path_factory):
+    """A short default run on sinusoids. Tests that change it take a copy."""
+    from helpers import REGRESSION
+
+    return _train(tmp_path_factory.mktemp("regression"), **REGRESSION)
+
+
+@pytest.fixture(scope="session")
+def features_file(tmp_path_factory):
+    from helpers import blobs
+
+    path = tmp_path_factory.mktemp("features") / "features.npz"
+    x, y = blobs(classes=25, size=60)
+    np.savez(path, x=x, y=y)
+    return path
+
+
+@pytest.fixture(scope="session")
+def classification_run(tmp_path_factory, features_file):
+    from helpers import CLASSIFICATION
+
+    return _train(tmp_path_factory.mktemp("classes"), data=features_file, **CLASSIFICATION)
+
+
+def _train(workdir, **options):
+    metafun_jax.train(metafun_jax.configure(workdir=workdir, **options))
+    return workdir

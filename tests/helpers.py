@@ -12,8 +12,11 @@ from metafun_jax import ClassifierConfig, MetaFunClassifier, MetaFunRegressor, R
 from metafun_jax.config.defaults import PRESETS
 from metafun_jax.config.resolve import select
 from metafun_jax.models.weights import Structure
+from metafun_jax.runs import checkpoints
 
-TINY = {"num_iters": 2, "hidden_dim": 8, "batch_size": 4, "eval_episodes": 8}
+_SHORT = {"num_iters": 3, "batch_size": 6, "eval_episodes": 32}
+REGRESSION = _SHORT | {"shots": "3:10", "steps": 600, "eval_every": 50, "checkpoint_every": 100}
+CLASSIFICATION = _SHORT | {"steps": 20, "eval_every": 10, "checkpoint_every": 10}
 
 
 def structure(task, x_dim, y_dim=None, *, paper=True, **options):
@@ -72,3 +75,9 @@ def metrics(workdir):
     """The rows of a run, less their times."""
     rows = map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines())
     return [{name: value for name, value in row.items() if name != "seconds"} for row in rows]
+
+
+def saved(workdir):
+    """Every array in a run's newest checkpoint, and the step of its best weights."""
+    items, progress = checkpoints.restore(workdir)
+    return items, progress.best_step

@@ -43,7 +43,8 @@ def numbers(values: Any, name: str, width: int | None = None) -> Float[np.ndarra
 
 def class_labels(values: Any, name: str) -> Shaped[np.ndarray, " rows"]:
     """Labels as a vector of text or whole numbers."""
-    labels = np.asarray(values)
+    # NumPy would turn a list of text and NaN into text, and NaN into a class.
+    labels = np.asarray(values, dtype=object if isinstance(values, (list, tuple)) else None)
     if labels.dtype.kind == "O":
         kinds = {isinstance(label, (str, bytes)) for label in labels.flat}
         labels = np.array(labels.tolist()) if len(kinds) < 2 else labels

@@ -30,7 +30,9 @@ class Structure:
         }
 
     def __call__(self, weights: Mapping[str, Array]) -> Model:
-        return nnx.merge(self._graph, self._tree.unflatten(weights[name] for name in self.shapes))
+        return nnx.merge(
+            self._graph, jax.tree.unflatten(self._tree, [weights[name] for name in self.shapes])
+        )
 
 
 def weights_of(model: Model) -> Weights:

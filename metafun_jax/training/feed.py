@@ -17,9 +17,9 @@ from metafun_jax.training import sharding
 
 _PREFETCH = 2
 _DEVICE_SHARE = 0.25  # Of a device's memory, for each split's data.
-# Numbers in one episode's inputs, and (point, class) pairs in one episode.
-MAX_EPISODE_SIZE = 2**28
-MAX_EPISODE_PAIRS = 2**25
+# In one device's batch: numbers in the inputs, and points (times ways, in classification).
+MAX_INPUTS = 2**30
+MAX_PAIRS = 2**25
 MAX_EPISODE_PIXELS = 2**24  # Each takes 256 bytes after the first convolution.
 
 
@@ -73,8 +73,8 @@ def episode_keys(key: PRNGKeyArray, start: ArrayLike, count: int) -> PRNGKeyArra
     return jax.vmap(lambda index: jax.random.fold_in(key, index))(start + jnp.arange(count))
 
 
-def episode_shapes(sampler: Sampler | HostSampler) -> Episode:
-    """The shapes in a batch of one episode. An episode too large to hold is refused."""
+def episode_shapes(sampler: Sampler | HostSampler, batch_size: int = 1) -> Episode:
+    """The shapes in a batch of one episode. A `batch_size` too large to hold is refused."""
     if isinstance(sampler, HostSampler):
         shapes = first_episodes(sampler, 1)
     else:
@@ -82,11 +82,16 @@ def episode_shapes(sampler: Sampler | HostSampler) -> Episode:
             lambda sampler: jax.vmap(sampler.sample)(jax.random.split(jax.random.key(0), 1)),
             sampler,
         )
+    count = sharding.padded_size(batch_size) // jax.device_count()
     points = shapes.context_mask.size + shapes.target_mask.size
     pairs = points * (1 if shapes.class_mask is None else shapes.class_mask.size)
-    if shapes.x_context.size + shapes.x_target.size > MAX_EPISODE_SIZE or pairs > MAX_EPISODE_PAIRS:
+    if (
+        count * (shapes.x_context.size + shapes.x_target.size) > MAX_INPUTS
+        or count * pairs > MAX_PAIRS
+    ):
         raise MetaFunError(
-            f"an episode of {points:,} points is too large; lower --ways, --shots or --queries"
+            f"a batch of {count:,} episodes of {points:,} points is too large for a device; lower "
+            "--batch_size, --ways, --shots or --queries"
         )
     if (
         shapes.x_context.ndim > 3

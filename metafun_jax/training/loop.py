@@ -21,6 +21,7 @@ from metafun_jax.runs.directory import locked
 from metafun_jax.runs.trained import check_weights, structure_of
 from metafun_jax.training import sharding
 from metafun_jax.training.evaluation import episode_sizes
+from metafun_jax.training.feed import episode_shapes
 from metafun_jax.training.reporting import Reporter
 from metafun_jax.training.scoring import MODEL, Scorer
 from metafun_jax.training.setup import read_data, starting_weights
@@ -66,6 +67,7 @@ class Trainer:
         if sharding.is_writer():
             say("\n".join(dataset.summary))
         sampler = dataset.sampler("train", config.data)
+        episode_shapes(sampler, self.options.batch_size)
         self.structure = structure_of(self.record, factory)
         self.validate, self.shown = None, sampler
         if not config.data.train_on_val:

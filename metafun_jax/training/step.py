@@ -15,7 +15,7 @@ from metafun_jax.data.episode import Episode
 from metafun_jax.data.samplers import HostSampler, Sampler
 from metafun_jax.models.weights import Structure, Weights
 from metafun_jax.training import sharding
-from metafun_jax.training.feed import Feed, episode_keys, episode_shapes
+from metafun_jax.training.feed import Feed, episode_keys
 from metafun_jax.training.optimizer import make_optimizer
 
 _EPISODE_STREAM, _NOISE_STREAM = 1, 2
@@ -45,7 +45,6 @@ class Stepper:
         config: TrainingConfig,
         cycle_start: int = 0,
     ):
-        episode_shapes(sampler)
         self.structure, self.config = structure, config
         self.optimizer = make_optimizer(config, structure.decays, cycle_start)
         self.batch_size = sharding.padded_size(config.batch_size)
@@ -54,9 +53,10 @@ class Stepper:
         )
         # Accelerators gain from many steps a dispatch. On CPU, convolutions crawl inside a loop.
         self.fused = jax.default_backend() != "cpu" and not self.feed.on_host
-        options = {"donate_argnums": 0, "out_shardings": sharding.replicated()}
-        self.one_step = jax.jit(self._step, **options)
-        self.many_steps = jax.jit(self._steps, **options)
+        self.one_step, self.many_steps = (
+            jax.jit(function, donate_argnums=0, out_shardings=sharding.replicated())
+            for function in (self._step, self._steps)
+        )
 
     def start(self, weights: Weights) -> TrainState:
         params = {name: weights[name] for name in self.structure.trainable}

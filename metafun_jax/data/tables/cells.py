@@ -139,7 +139,7 @@ class Table:
     @functools.cached_property
     def _decimal_marks(self) -> list[str]:
         """Those that some column of numbers leaves in no doubt."""
-        marks = set()
+        marks: set[str] = set()
         for _, cells in self.frame.items():
             if not _is_numeric(cells):
                 bare = _bare(_without_gaps(_text(cells)).dropna())

@@ -39,8 +39,10 @@ class Column:
         cls, name: str, kind: Kind, values: Values, day_first: bool | None = None
     ) -> "Column":
         known = values[~np.isnan(values)]
-        low, fill, high = np.quantile(known, [0, 0.5, 1], method="lower") if len(known) else [0] * 3
-        return cls(name, kind, *map(float, (low, high, fill)), len(known) < len(values), day_first)
+        if not len(known):
+            return cls(name, kind)
+        low, fill, high = np.quantile(known, [0, 0.5, 1], method="lower").tolist()
+        return cls(name, kind, low, high, fill, len(known) < len(values), day_first)
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Column":

@@ -1,0 +1,150 @@
+"""Kills, signals, damage and full disks, with real processes and files."""
+
+import os
+import random
+import resource
+import shutil
+import signal
+import time
+
+import numpy as np
+import pytest
+from helpers import REGRESSION, as_flags, metrics, saved, start
+
+from metafun_jax import MetaFunError, configure, evaluate, load, train
+from metafun_jax.errors import Diverged
+from metafun_jax.runs.checkpoints import saved_steps
+
+KILLS = int(os.environ.get("METAFUN_TEST_KILLS", 3))
+
+
+def trainer(workdir, *flags, **popen):
+    return start("train", f"--workdir={workdir}", *as_flags(REGRESSION), *flags, **popen)
+
+
+def wait_for(process, condition):
+    while process.poll() is None and not condition():
+        time.sleep(0.001)
+
+
+def wait_for_a_save(process, workdir):
+    process.stderr.readline(), process.stderr.readline()
+    scratch, newest = workdir / "checkpoints/scratch", saved_steps(workdir)[:1]
+    if scratch.exists():  # Left by the last kill, until the next save.
+        wait_for(process, lambda: saved_steps(workdir)[:1] != newest)
+    wait_for(process, scratch.exists)
+
+
+def assert_same_run(workdir, reference):
+    np.testing.assert_equal(saved(workdir), saved(reference))
+    assert metrics(workdir) == metrics(reference)
+
+
+def test_after_sigkill_the_same_command_ends_bit_identical(regression_run, tmp_path):
+    rng, kills, runs = random.Random(0), 0, 0
+    while kills < KILLS:
+        workdir = tmp_path / str(runs := runs + 1)
+        while kills < KILLS:
+            # Half of the kills aim at a save and the deletion that follows it.
+            saving, process = kills % 2, trainer(workdir)
+            if saving:
+                wait_for_a_save(process, workdir)
+            else:
+                process.stderr.readline(), process.stderr.readline()
+            time.sleep(rng.uniform(0, 0.08 if saving else 2))
+            process.kill()
+            assert "Traceback" not in process.communicate()[1]
+            if process.returncode == 0:
+                break
+            kills += 1
+        train(configure(workdir=workdir, **REGRESSION))
+        assert_same_run(workdir, regression_run)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_saves_and_reports_an_unfinished_run(regression_run, tmp_path, number):
+    process = trainer(tmp_path, "--checkpoint_every=100000")
+    while "step 50/" not in process.stderr.readline():
+        assert process.poll() is None
+    process.send_signal(number)
+    _, err = process.communicate()
+    (step,) = saved_steps(tmp_path)
+    assert process.returncode == 75 and f"saved at step {step}" in err and 50 <= step < 600
+    train(configure(workdir=tmp_path, **REGRESSION))
+    assert_same_run(tmp_path, regression_run)
+
+
+def test_readers_work_beside_a_trainer_and_a_second_trainer_is_refused(tmp_path, cli):
+    flags = "--steps=1000000", "--checkpoint_every=5"
+    process = trainer(tmp_path, *flags)
+    try:
+        wait_for(process, lambda: saved_steps(tmp_path))
+        code, _, err = cli("train", f"--workdir={tmp_path}", *as_flags(REGRESSION), *flags)
+        assert code == 1 and "another process is training" in err
+        steps = [load(tmp_path, checkpoint="latest").step for _ in range(10)]
+        assert steps == sorted(steps) and steps[0] < steps[-1]
+        assert evaluate(tmp_path, split="val", episodes=32)["mse"] < 10
+        assert process.poll() is None
+    finally:
+        process.kill()
+        process.communicate()
+
+
+def _flip_a_byte(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 0xFF
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize("damage", [_flip_a_byte, lambda path: os.truncate(path, 10), os.remove])
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(
+    regression_run, tmp_path, capsys, damage
+):
+    def spoil(step):
+        files = [
+            path for path in (workdir / f"checkpoints/{step}/latest").rglob("*") if path.is_file()
+        ]
+        damage(max(files, key=lambda path: path.stat().st_size))
+
+    workdir = shutil.copytree(regression_run, tmp_path / "moved")
+    spoil(600)
+    assert load(workdir, checkpoint="latest").step == 500
+    assert "600 is damaged" in capsys.readouterr().err
+    if damage is _flip_a_byte:
+        train(configure(workdir=workdir, **REGRESSION))
+        assert_same_run(workdir, regression_run)
+        spoil(600)
+    spoil(500)
+    with pytest.raises(MetaFunError, match="every checkpoint"):
+        train(configure(workdir=workdir, **REGRESSION))
+    assert saved_steps(workdir) == [600, 500]
+
+
+def test_a_full_disk_is_a_clear_error_and_loses_nothing(regression_run, tmp_path):
+    workdir = shutil.copytree(regression_run, tmp_path / "run")
+    shutil.rmtree(workdir / "checkpoints/600")
+    before = saved(workdir)
+    # A limit on the size of files fails writes as a full disk does, and needs no privileges.
+    process = trainer(workdir, env=os.environ | {"JAX_COMPILATION_CACHE_DIR": ""})
+    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (20_000, 20_000))
+    _, err = process.communicate()
+    assert process.returncode == 1 and "Traceback" not in err
+    assert "error: cannot write a checkpoint" in err.splitlines()[-1]
+    np.testing.assert_equal(saved(workdir), before)
+    train(configure(workdir=workdir, **REGRESSION))
+    assert_same_run(workdir, regression_run)
+
+
+def test_divergence_stops_the_run_and_reaches_no_checkpoint(tmp_path):
+    options = {
+        "preset": "paper",
+        "hidden_dim": 8,
+        "repr_dim": 8,
+        "eval_episodes": 8,
+        "checkpoint_every": 1,
+    }
+    with pytest.raises(Diverged, match=r"not finite at step 2: --learning_rate=1e\+09"):
+        train(configure(workdir=tmp_path, learning_rate=1e9, **options))
+    items, best_step = saved(tmp_path)
+    assert saved_steps(tmp_path) == [1] and best_step == 0
+    assert all(np.isfinite(array).all() for item in items.values() for array in item.values())

@@ -1,0 +1,81 @@
+"""Several devices and several hosts, simulated on the CPU."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import CLASSIFICATION, as_flags, assert_close, metrics, saved, start
+
+from metafun_jax import configure, load, train
+from metafun_jax.runs.checkpoints import saved_steps
+
+# The paper's classifier has noise and dropout, whose keys must not depend on the devices either.
+NOISY = CLASSIFICATION | {
+    "preset": "paper",
+    "hidden_dim": 8,
+    "repr_dim": 8,
+    "num_layers": 1,
+    "dropout": 0.2,
+}
+
+
+def devices(count):
+    return os.environ | {"JAX_NUM_CPU_DEVICES": str(count), "JAX_PLATFORMS": "cpu"}
+
+
+@pytest.fixture(scope="module")
+def options(features_file):
+    return NOISY | {"data": features_file}
+
+
+@pytest.fixture(scope="module")
+def alone(options, tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("alone")
+    train(configure(workdir=workdir, **options))
+    return workdir
+
+
+def two_hosts(workdir, options):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        cluster = [f"--coordinator=127.0.0.1:{probe.getsockname()[1]}", "--num_processes=2"]
+    flags = [f"--workdir={workdir}", *as_flags(options), *cluster]
+    return [start("train", *flags, f"--process_id={index}", env=devices(1)) for index in range(2)]
+
+
+@pytest.mark.parametrize("count", [2, 4])  # 4 does not divide the batch of 6.
+def test_any_number_of_devices_takes_the_same_steps(options, alone, tmp_path, count):
+    process = start("train", f"--workdir={tmp_path}", *as_flags(options), env=devices(count))
+    assert process.communicate() and process.returncode == 0
+    assert_close(metrics(tmp_path), metrics(alone))
+    assert_close(saved(tmp_path)[0]["latest"], saved(alone)[0]["latest"], 1e-3)
+
+
+def test_two_hosts_match_one_stop_together_and_resume_in_one(options, alone, tmp_path):
+    hosts = two_hosts(tmp_path, options | {"steps": 10**6, "checkpoint_every": 10**6})
+    try:
+        while "step 20/" not in (line := hosts[0].stderr.readline()):
+            assert hosts[0].poll() is None, line
+        hosts[1].send_signal(signal.SIGTERM)
+        errors = [host.communicate(timeout=120)[1] for host in hosts]
+    finally:
+        for host in hosts:
+            host.kill()
+    assert [host.returncode for host in hosts] == [75, 75], errors
+    assert "loss" not in errors[1]
+    assert_close(metrics(tmp_path)[:3], metrics(alone))
+    (step,) = saved_steps(tmp_path)
+    train(configure(workdir=tmp_path, **options | {"steps": step + 5}))
+    assert load(tmp_path, checkpoint="latest").step == step + 5
+
+
+def test_layers_work_inside_pmap_shard_map_and_an_explicit_mesh():
+    script = Path(__file__).with_name("user_parallelism.py")
+    result = subprocess.run(
+        [sys.executable, script], env=devices(2), capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
