@@ -45,7 +45,7 @@ class Plain:
         self.classifies = hasattr(model, "metric")
 
     def history(self, x_context, y, x_target, ways=None, mask=None, key=None):
-        """The features, the density, and r after 0..T iterations; the context's points first."""
+        """The features, the density, the final r and r after 0..T iterations; context first."""
         config, w, n = self.config, self.w, len(x_context)
         x = self.features(jnp.concatenate([x_context, x_target]))
         mask = jnp.ones(n, bool) if mask is None else mask
@@ -74,24 +74,24 @@ class Plain:
             r -= alpha * pool(u)
             return (r, total), r
 
-        _, later = jax.lax.scan(step, (r0, jnp.zeros_like(r0[:n])), length=config.num_iters)
-        return x, density, jnp.concatenate([r0[None], later])
+        (r, _), later = jax.lax.scan(step, (r0, jnp.zeros_like(r0[:n])), length=config.num_iters)
+        return x, density, r, jnp.concatenate([r0[None], later])
 
     def predict(self, x_context, y, x_target, ways=None, mask=None, history=False, key=None):
         keys = (None, None) if key is None else jax.random.split(key)
-        x, density, r = self.history(x_context, y, x_target, ways, mask, keys[0])
+        x, density, last, r = self.history(x_context, y, x_target, ways, mask, keys[0])
         n = len(x_context)
 
         def decode(r):
             return self.decode(x[n:], density[n:], r[n:], keys[1])
 
-        return jax.vmap(decode)(r) if history else decode(r[-1])
+        return jax.vmap(decode)(r) if history else decode(last)
 
     def task_loss(self, episode, key=None):
         config, n = self.config, len(episode.x_context)
         ways = len(episode.class_mask) if self.classifies else None
         keys = (None, None) if key is None else jax.random.split(key)
-        x, density, r = self.history(*episode[:3], ways, episode.context_mask, keys[0])
+        x, density, last, r = self.history(*episode[:3], ways, episode.context_mask, keys[0])
 
         def loss(r):
             prediction = self.decode(x[n:], density[n:], r[n:], keys[1])
@@ -102,7 +102,7 @@ class Plain:
             return total
 
         if not config.anytime:
-            return loss(r[-1])
+            return loss(last)
         return jax.vmap(loss)(r[1:]) @ anytime_weights(config.num_iters)
 
     def penalty(self):
