@@ -37,7 +37,8 @@ def test_later_wins(features):
 
 @pytest.mark.parametrize("path", sorted(EXPERIMENTS.rglob("*.flags")), ids=lambda path: path.stem)
 def test_every_flag_file_resolves(features, path):
-    given = flags.parse(train.OPTIONS, ["--data=features.npz", f"--flagfile={path}"])
+    data = "omniglot" if path.stem.startswith("omniglot") else "features.npz"
+    given = flags.parse(train.OPTIONS, [f"--data={data}", f"--flagfile={path}"])
     resolved = configure(workdir="run", **given).options()
     assert resolved["steps"] == int(given.get("steps", resolved["steps"]))
     assert given.keys() - {"preset"} <= resolved.keys()

@@ -173,15 +173,6 @@ def test_steps_move_nothing_to_or_from_the_host_and_fuse_without_change(classes)
     assert_close(states[0].loss_sum, states[1].loss_sum)
 
 
-def test_bfloat16_keeps_float32_weights_and_nearly_the_loss(classes, classification_run):
-    train(config := classes(compute_dtype="bfloat16"))
-    assert {array.dtype.name for array in saved(config.workdir)[0]["latest"].values()} == {
-        "float32"
-    }
-    loss, exact = (metrics(workdir)[1]["loss"] for workdir in (config.workdir, classification_run))
-    assert loss != exact and loss == pytest.approx(exact, rel=0.05)
-
-
 @pytest.mark.parametrize("data", ["gp:rbf", "features"])
 @pytest.mark.parametrize("compute_dtype", ["float32", "bfloat16"])
 def test_the_step_lowers_for_cuda_and_tpu(tmp_path, features_file, data, compute_dtype):
@@ -194,3 +185,6 @@ def test_the_step_lowers_for_cuda_and_tpu(tmp_path, features_file, data, compute
     for platform in ("cuda", "tpu"):
         text = traced.lower(lowering_platforms=(platform,)).as_text()
         assert "stablehlo.while" in text and "callback" not in text and "lapack" not in text
+        # Only products are rounded: no array is bfloat16, and distances keep full precision.
+        assert ("lhs_precision_type = bf16" in text) == (compute_dtype == "bfloat16")
+        assert "xbf16>" not in text and "precision = [HIGHEST, HIGHEST]" in text

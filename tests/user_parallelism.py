@@ -31,3 +31,10 @@ for task, y, ways in (
         result = jax.jit(predict)(*sharded)
     assert len(result[0].sharding.device_set) == 2
     assert_close(result, expected)
+
+    def loss(weights, *task, build=build, ways=ways):
+        return build(weights)(*task, ways=ways, key=jax.random.key(0)).loss(task[1]).mean()
+
+    gradients = jax.jit(jax.grad(loss))(weights, x, y, targets)
+    with jax.set_mesh(mesh):
+        assert_close(jax.jit(jax.grad(loss))(weights, *sharded), gradients, 1e-3)

@@ -5,6 +5,7 @@ import dataclasses
 import logging
 import os
 import platform
+import sys
 
 import platformdirs
 
@@ -25,7 +26,14 @@ def prepare() -> None:
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     # Orbax logs a traceback for each failure that it also raises.
     logging.getLogger("absl").setLevel(logging.CRITICAL)
+    sys.unraisablehook = _ignore_late_writes
     keep_freed_memory()
+
+
+def _ignore_late_writes(report: "sys.UnraisableHookArgs") -> None:
+    """After a failed save, TensorStore's other writes report to an event loop that has closed."""
+    if str(report.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(report)
 
 
 def keep_freed_memory() -> None:

@@ -10,7 +10,7 @@ from flax import struct
 from jaxtyping import Int, PRNGKeyArray, Shaped
 
 from metafun_jax.config import DataConfig, Range
-from metafun_jax.console import say, some
+from metafun_jax.console import counted, say, some
 from metafun_jax.data import baselines
 from metafun_jax.data.dataset import Dataset, Spec, fingerprint
 from metafun_jax.data.episode import Episode
@@ -98,10 +98,13 @@ def labelled_dataset(
         rows = np.flatnonzero(in_split(split, name, config))
         counts = np.bincount(group[rows], minlength=len(groups))
         usable = counts > sizes.shots.low
-        usable &= np.bincount(group_task, usable)[group_task] >= 2
         too_small = names[np.unique(group_label[(counts > 0) & ~usable])]
-        task_size = np.unique(group_task[usable], return_counts=True)[1]
-        ways = _ways(name, sizes, int(task_size.max(initial=0)), too_small, strict=task is None)
+        task_size = np.bincount(group_task[usable], minlength=group_task.max() + 1)
+        ways = _ways(name, sizes, int(task_size.max()), too_small, strict=task is None)
+        if lone := np.sum(task_size == 1):
+            say(f"Left out of {name}: {counted(lone, 'task')} with only one usable class.")
+        usable &= task_size[group_task] >= 2
+        task_size = task_size[task_size >= 2]
         rows = rows[usable[group[rows]]]
         class_size = counts[usable]
         largest = int(class_size.max())

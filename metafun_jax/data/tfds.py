@@ -19,7 +19,7 @@ from metafun_jax.errors import MetaFunError
 try:
     import tensorflow_datasets as tfds
 except ImportError:
-    raise MetaFunError("--data=tfds:NAME needs `pip install 'metafun-jax[tfds]'`") from None
+    raise MetaFunError("--data=tfds:NAME needs its extra: pip install '.[tfds]'") from None
 
 
 def load(config: DataConfig, spec: Spec | None) -> Dataset:

@@ -137,4 +137,11 @@ def map_tasks(
     """Maps `function` over the `batch` axes of `tasks`, giving each task a key of its own."""
     for _ in batch:
         function = jax.vmap(function)
-    return function(tasks, jax.random.split(key, batch) if batch and key is not None else key)
+    arguments = tasks, jax.random.split(key, batch) if batch and key is not None else key
+    # Under an explicit mesh, vmap wants the masks and keys made here sharded as the data is.
+    for leaf in jax.tree.leaves(tasks):
+        sharding = jax.typeof(leaf).sharding
+        if any(axes := sharding.spec[: len(batch)]):
+            spread = sharding.update(spec=jax.sharding.PartitionSpec(*axes))
+            return function(*jax.sharding.reshard(arguments, spread))
+    return function(*arguments)

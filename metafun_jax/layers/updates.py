@@ -140,4 +140,4 @@ class DescentUpdate(nnx.Module):
         lengths = jnp.array(self.lengths)
         trials = logits[None] + lengths[:, None, None] * local.effect(update)[None, ..., 0]
         fits = jnp.sum((weight * y)[None] * jax.nn.log_softmax(trials), (1, 2))
-        return lengths[jnp.argmax(fits)] * update
+        return jnp.max(lengths, where=fits == fits.max(), initial=0) * update

@@ -27,7 +27,7 @@ class MetaFunClassifier(MetaFun):
     `update` and `pooling` replace the parts that `config` names with your own.
 
     >>> model = MetaFunClassifier(x_dim=16, rngs=nnx.Rngs(0))
-    >>> model(jnp.eye(3, 16), jnp.arange(3), jnp.eye(7, 16), ways=3).probs.shape
+    >>> model(np.eye(3, 16), np.arange(3), np.eye(7, 16), ways=3).probs.shape
     (7, 3)
     """
 

@@ -44,14 +44,16 @@ class Progress:
 
 
 def save(workdir: Path, items: Mapping[str, Arrays], progress: Progress) -> None:
-    """Writes a checkpoint, which appears whole or not at all. One process calls this."""
+    """Writes a checkpoint, which appears whole or not at all. Every process calls this."""
     root = workdir / CHECKPOINTS
     draft, final = root / _SCRATCH / "new", root / str(progress.step)
+    if jax.process_index() > 0:  # The first writes, but Orbax waits for all of them.
+        ocp.save_checkpointables(draft, dict(items))
+        return
     shutil.rmtree(draft.parent, ignore_errors=True)
     try:
         draft.parent.mkdir(parents=True)
-        with _context():
-            ocp.save_checkpointables(draft, dict(items))
+        ocp.save_checkpointables(draft, dict(items))
         stored = {"progress": vars(progress), "checksums": _checksums(items)}
         write_text(draft / _PROGRESS, json.dumps(stored | {"checksum": _checksum_of(stored)}))
         # Later steps are here only if they were damaged. Renaming is atomic; deleting is not.
@@ -99,15 +101,15 @@ def _read(path: Path, names: Sequence[str]) -> tuple[dict[str, Arrays], Progress
     stored = json.loads((path / _PROGRESS).read_text(encoding="utf-8"))
     if stored.pop("checksum") != _checksum_of(stored):
         raise ValueError(f"{_PROGRESS} fails its checksum")
-    with _context():
+    with _alone():
         items = ocp.load_checkpointables(path, dict.fromkeys(names))
     if _checksums(items) != {name: stored["checksums"][name] for name in names}:
         raise ValueError("its arrays fail their checksum")
     return items, Progress(**stored["progress"])
 
 
-def _context() -> ocp.Context:
-    """Every process holds all the weights, so each reads and writes without waiting for others."""
+def _alone() -> ocp.Context:
+    """Every process holds all the weights, so each reads them without waiting for others."""
     context = ocp.Context()
     context.multiprocessing.primary_host = jax.process_index()
     context.multiprocessing.active_processes = {jax.process_index()}

@@ -75,6 +75,13 @@ def count_flops(function: Callable[..., Any], *arguments: Any) -> float:
     return _flops_once(program) + _flops_repeated(program)
 
 
+def peak_bytes(compiled: jax.stages.Compiled) -> int:
+    """What a program needs on a device: its arguments, its results and its scratch space."""
+    memory: Any = compiled.memory_analysis()
+    results = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return memory.argument_size_in_bytes + results + memory.temp_size_in_bytes
+
+
 def _flops_once(program: core.Jaxpr) -> float:
     """XLA counts the body of a loop once, however often it runs."""
 
@@ -111,9 +118,7 @@ def _measure(function: Callable[..., Any], *arguments: Any) -> _Measured:
     while (started := time.perf_counter()) < until or len(times) < _FEWEST_CALLS:
         jax.block_until_ready(compiled(*arguments))
         times.append(time.perf_counter() - started)
-    memory: Any = compiled.memory_analysis()
-    peak = memory.argument_size_in_bytes + memory.temp_size_in_bytes + memory.output_size_in_bytes
-    flops = count_flops(function, *arguments)
+    flops, peak = count_flops(function, *arguments), peak_bytes(compiled)
     return _Measured(output, 1000 * statistics.median(times), compile_seconds, flops, peak)
 
 

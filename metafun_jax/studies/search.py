@@ -160,7 +160,7 @@ def _optuna() -> ModuleType:
     try:
         import optuna
     except ImportError:
-        raise MetaFunError("a search needs optuna: pip install 'metafun-jax[search]'") from None
+        raise MetaFunError("a search needs its extra: pip install '.[search]'") from None
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     return optuna
 

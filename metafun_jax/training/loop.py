@@ -66,7 +66,7 @@ class Trainer:
         self.record, dataset = read_data(config, factory is not None, episode_fn)
         if sharding.is_writer():
             say("\n".join(dataset.summary))
-        sampler = dataset.sampler("train", config.data)
+        self.sampler = sampler = dataset.sampler("train", config.data)
         episode_shapes(sampler, self.options.batch_size)
         self.structure = structure_of(self.record, factory)
         self.validate, self.shown = None, sampler
@@ -173,9 +173,7 @@ class Trainer:
             self.saved["best"], self.progress.best_step = self.saved["latest"], self.progress.step
         state: dict[str, np.ndarray] = {}
         _name_leaves(self.state, lambda name, leaf: state.setdefault(name, sharding.fetch(leaf)))
-        if sharding.is_writer():
-            items = self.saved | {"state": state}
-            checkpoints.save(self.record.config.workdir, items, self.progress)
+        checkpoints.save(self.record.config.workdir, self.saved | {"state": state}, self.progress)
 
     def _finite_weights(self) -> checkpoints.Arrays:
         weights = sharding.fetch(self.state.kept)

@@ -69,7 +69,8 @@ class Stepper:
     ) -> TrainState:
         """Takes `count` steps, on the next of `feed.inputs`. It does not wait for the device."""
         if self.fused:
-            return self.many_steps(state, next(inputs), sharding.put(count, sharding.replicated()))
+            steps = jax.device_put(count, sharding.replicated())
+            return self.many_steps(state, next(inputs), steps)
         for item in itertools.islice(inputs, count):
             state = self.one_step(state, item)
         return state

@@ -20,7 +20,7 @@ try:
     import torch
     import transformers
 except ImportError:
-    raise MetaFunError("embedding needs `pip install 'metafun-jax[embed]'`") from None
+    raise MetaFunError("embedding needs the embed extra: pip install '.[embed]'") from None
 
 _DECODED_SIDE = 512  # Above what encoders read.
 

@@ -3,6 +3,8 @@
 from pathlib import Path
 
 import pandas as pd
+import pyarrow as pa
+import pyarrow.csv
 
 from metafun_jax.config.data import TABLE_SUFFIXES
 from metafun_jax.errors import MetaFunError
@@ -27,7 +29,20 @@ def write_table(frame: pd.DataFrame, path: Path) -> None:
             return
         inert = pd.DataFrame({i: _inert(cells) for i, (_, cells) in enumerate(frame.items())})
         header = _inert(pd.Series(frame.columns, dtype=str)).tolist()
-        inert.to_csv(draft, sep="\t" if suffix == ".tsv" else ",", header=header, index=False)
+        table = pa.Table.from_pandas(inert, preserve_index=False).rename_columns(header)
+
+        def write(quoting: str) -> None:
+            options = pyarrow.csv.WriteOptions(
+                delimiter="\t" if suffix == ".tsv" else ",",
+                quoting_style=quoting,
+                quoting_header=quoting,
+            )
+            pyarrow.csv.write_csv(table, draft, options)
+
+        try:
+            write("none")
+        except pa.ArrowInvalid:  # A cell holds a delimiter, a quote or a line break.
+            write("needed")
 
 
 def _inert(cells: pd.Series) -> pd.Series:

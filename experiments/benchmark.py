@@ -1,0 +1,238 @@
+"""Times MetaFun beside the plain JAX form of the same model, on generated data.
+
+The plain form is the tests' oracle. Both go through the same sampler, optimiser, `jax.jit` and
+`jax.vmap`, and take turns, so that a change in the machine's load falls on both.
+"""
+
+import argparse
+import itertools
+import json
+import math
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from metafun_jax import Categorical, Config, Gaussian, configure, load, train
+from metafun_jax.cli import flags
+from metafun_jax.cli.runtime import keep_freed_memory
+from metafun_jax.config.resolve import TRAIN_OPTIONS
+from metafun_jax.models.weights import Structure, weights_of
+from metafun_jax.models.wrappers import Wrapper
+from metafun_jax.studies.costs import peak_bytes
+from metafun_jax.training import sharding
+from metafun_jax.training.loop import Trainer
+from metafun_jax.training.scoring import Scorer
+from metafun_jax.training.step import Stepper
+
+HERE = Path(__file__).resolve().parent
+sys.path.append(str(HERE.parent / "tests"))
+from oracle import Plain  # noqa: E402
+
+FEATURES = "--data={features}"
+CASES = {
+    "tiered 1-shot": [f"--flagfile={HERE}/paper/tiered_1shot_attention.flags", FEATURES],
+    "tiered 5-shot": [f"--flagfile={HERE}/paper/tiered_5shot_kernel.flags", FEATURES],
+    "sinusoid, conditioned": [f"--flagfile={HERE}/paper/sinusoid.flags"],
+    "sinusoid, hypernetwork": [f"--flagfile={HERE}/paper/sinusoid_hypernetwork.flags"],
+    "default, features": [FEATURES],
+    "default, sinusoid": ["--data=sinusoid"],
+    "default, GP": ["--data=gp:rbf"],
+}
+ROUNDS = 5
+
+
+class PlainModel(Wrapper):
+    """The oracle behind the interface of a model. All its work waits for the targets."""
+
+    def adapt_task(self, context, num_iters, history, key):
+        return context, None
+
+    def predict_task(self, memory, adapted, x, key):
+        ways = None if memory.class_mask is None else len(memory.class_mask)
+        output = Plain(self.inner).predict(memory.x, memory.y, x, ways, memory.mask)
+        if ways:
+            return Categorical(output)
+        return Gaussian(*output[: 2 if self.inner.config.loss == "gaussian" else 1])
+
+    def task_loss(self, episode, key):
+        return Plain(self.inner).task_loss(episode, key)
+
+    def penalty(self):
+        return Plain(self.inner).penalty()
+
+
+class Job(NamedTuple):
+    run: Callable[[int], Any]  # Does so many units of work: steps, or batches of episodes.
+    figures: dict[str, float]
+
+
+def compiled_job(run: Callable[[int], Any], function: Any, *arguments: Any) -> Job:
+    started = time.perf_counter()
+    traced = function.trace(*arguments)
+    compiled = traced.lower().compile()
+    figures = {
+        "compile_seconds": time.perf_counter() - started,
+        "peak_mib": peak_bytes(compiled) / 2**20,
+        "matmul_flops": matmul_flops(traced.jaxpr.jaxpr),
+    }
+    return Job(run, figures)
+
+
+def matmul_flops(program: core.Jaxpr) -> int:
+    """Of the matrix products alone. A loop of unknown length counts for nothing."""
+    total = 0
+    for equation in program.eqns:
+        name, params = equation.primitive.name, equation.params
+        if name == "dot_general":
+            (axes, _), _ = params["dimension_numbers"]
+            depth = math.prod(equation.invars[0].aval.shape[axis] for axis in axes)
+            total += 2 * depth * equation.outvars[0].aval.size
+        passes = params["length"] if name == "scan" else int(name != "while")
+        total += passes * sum(map(matmul_flops, core.jaxprs_in_params(params)))
+    return total
+
+
+def training_job(trainer: Trainer, structure: Structure, weights: dict) -> Job:
+    stepper = Stepper(structure, trainer.sampler, trainer.options)
+    state = sharding.put(sharding.fetch(stepper.start(weights)), sharding.replicated())
+    inputs = stepper.feed.inputs(itertools.count())
+
+    def run(steps: int) -> Any:
+        nonlocal state
+        return (state := stepper.advance(state, inputs, steps))
+
+    return compiled_job(run, stepper.one_step, state, next(inputs))
+
+
+def evaluation_job(trainer: Trainer, structure: Structure, weights: dict) -> Job:
+    scorer = Scorer(structure, trainer.shown, "val", 10_000)
+    arguments = sharding.put(weights, sharding.replicated()), next(scorer.feed.inputs([0]))
+
+    def run(batches: int) -> Any:
+        return [scorer.score_batch(*arguments, np.int32(index)) for index in range(batches)]
+
+    job = compiled_job(run, scorer.score_batch, *arguments, np.int32(0))
+    return Job(run, job.figures | {"episodes": scorer.batch_size})
+
+
+def milliseconds(runs: list[Callable[[int], Any]], seconds: float) -> list[float]:
+    """For each, the median over the rounds of the time of a unit of work."""
+
+    def timed(run: Callable[[int], Any], count: int) -> float:
+        started = time.perf_counter()
+        jax.block_until_ready(run(count))
+        return (time.perf_counter() - started) / count
+
+    for run in runs:
+        timed(run, 2)
+    counts = [math.ceil(seconds / ROUNDS / timed(run, 3)) for run in runs]
+    rounds = [list(map(timed, runs, counts)) for _ in range(ROUNDS)]
+    return [1000 * statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def matmul_rate(seconds: float) -> float:
+    """FLOP/s of float32 products at the default precision, at the best of three sizes."""
+    product, rates = jax.jit(jnp.matmul), []
+    for side in (512, 1024, 2048) if jax.default_backend() == "cpu" else (2048, 4096, 8192):
+        a = jax.random.normal(jax.random.key(0), (side, side))
+
+        def run(count: int, a: jax.Array = a) -> jax.Array:
+            for _ in range(count):
+                result = product(a, a)
+            return result
+
+        rates.append(2000 * side**3 / milliseconds([run], seconds / 2)[0])
+    return max(rates) * jax.device_count()
+
+
+def measure(config: Config, rate: float, seconds: float) -> dict[str, dict[str, dict[str, float]]]:
+    trainer = Trainer(config, None, None)
+    ours = trainer.structure(trainer.saved["latest"])
+    results = {}
+    for task, make_job in (("training", training_job), ("evaluation", evaluation_job)):
+        jobs = [make_job(trainer, Structure(m), weights_of(m)) for m in (ours, PlainModel(ours))]
+        times = milliseconds([job.run for job in jobs], seconds)
+        results[task] = {
+            form: job.figures
+            | {"ms": ms / job.figures.get("episodes", 1)}
+            | {"matmul_share": 1000 * job.figures["matmul_flops"] / ms / rate}
+            for form, job, ms in zip(("ours", "plain"), jobs, times, strict=True)
+        }
+    return results
+
+
+def predict_ms(workdir: Path, seconds: float) -> float:
+    """A warm call of the public API, on 10 context points and 100 targets."""
+    train(configure(workdir=workdir, steps=1, eval_episodes=2))
+    predictor, x = load(workdir), np.linspace(-5, 5, 100)[:, None]
+
+    def run(count: int) -> list:
+        return [predictor.predict(x[::10], np.sin(x[::10]), x) for _ in range(count)]
+
+    return milliseconds([run], seconds)[0]
+
+
+def as_text(report: dict[str, Any]) -> str:
+    lines = [
+        f"{report['devices']} x {report['device']}, jax {report['jax']}, "
+        f"matrix products at {report['matmul_gflops']:.0f} GFLOP/s. Pairs are ours / plain."
+    ]
+    for task, unit in (("training", "a step"), ("evaluation", "an episode")):
+        lines += [
+            f"\n| {task.title()} | ms {unit} | Speed-up | Matmul share | Compile, s | Peak, MiB |",
+            "|---" * 6 + "|",
+        ]
+        for name, results in report["cases"].items():
+            ours, plain = results[task].values()
+            lines.append(
+                f"| {name} | {ours['ms']:.3g} / {plain['ms']:.3g} | {plain['ms'] / ours['ms']:.1f}x"
+                f" | {ours['matmul_share']:.0%}"
+                f" | {ours['compile_seconds']:.1f} / {plain['compile_seconds']:.1f}"
+                f" | {ours['peak_mib']:.0f} / {plain['peak_mib']:.0f} |"
+            )
+    return "\n".join([*lines, f"\nWarm predict, 10 to 100 points: {report['predict_ms']:.2f} ms"])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+    parser.add_argument("--only", default="", help="Run the cases whose names hold this text.")
+    parser.add_argument("--seconds", type=float, default=2, help="Time to spend on each figure.")
+    options = parser.parse_args()
+    keep_freed_memory()  # As the `metafun` command does. It serves both forms.
+    jax.config.update("jax_enable_compilation_cache", False)
+
+    rate, cases = matmul_rate(options.seconds), {}
+    with tempfile.TemporaryDirectory() as folder:
+        features, random = Path(folder, "features.npz"), np.random.default_rng(0)
+        labels = np.repeat(np.arange(100), 100)
+        x = random.normal(size=(100, 640))[labels] + 2 * random.normal(size=(len(labels), 640))
+        np.savez(features, x=x.astype(np.float32), y=labels)
+        for name, arguments in CASES.items():
+            if options.only in name:
+                given = [f"--data={features}" if each == FEATURES else each for each in arguments]
+                config = configure(workdir=Path(folder, name), **flags.parse(TRAIN_OPTIONS, given))
+                cases[name] = measure(config, rate, options.seconds)
+        latency = predict_ms(Path(folder, "predict"), options.seconds)
+    report = {
+        "device": jax.devices()[0].device_kind,
+        "devices": jax.device_count(),
+        "jax": jax.__version__,
+        "matmul_gflops": rate / 1e9,
+        "cases": cases,
+        "predict_ms": latency,
+    }
+    print(json.dumps(report) if options.json else as_text(report))
+
+
+if __name__ == "__main__":
+    main()
