@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float
 from metafun_jax.core.context import masked_mean
 from metafun_jax.core.distributions import MASKED_LOGIT
 from metafun_jax.core.iteration import Pool
+from metafun_jax.core.products import mix
 
 # A pooling matrix with more entries than this (64 MiB) is never held whole.
 MAX_MATRIX_SIZE = 2**24
@@ -71,18 +72,19 @@ def attention(
 
 def pool_with(matrix: Float[Array, "*heads queries context"], turns: Turns | None = None) -> Pool:
     """The operator of a matrix. With several heads, each pools its own slice of the last axis."""
-    heads = math.prod(matrix.shape[:-2])
+    heads, rows = math.prod(matrix.shape[:-2]), matrix.shape[-2]
 
     def pool(values: Array) -> Array:
         if heads == 1 and turns is None:
-            return jnp.tensordot(matrix.reshape(matrix.shape[-2:]), values, 1)
+            flat = values.reshape(values.shape[0], math.prod(values.shape[1:]))
+            return mix(matrix.reshape(matrix.shape[-2:]), flat).reshape(rows, *values.shape[1:])
         sliced = values.reshape(*values.shape[:-1], heads, values.shape[-1] // heads)
         sliced = jnp.moveaxis(sliced, -2, 0)
         if turns is None:
             pooled = jnp.einsum("hqc,hc...->hq...", matrix, sliced)
         else:
-            pooled = _turn(matrix @ _turn(sliced, *turns[0]), *turns[1])
-        return jnp.moveaxis(pooled, 0, -2).reshape(matrix.shape[-2], *values.shape[1:])
+            pooled = _turn(mix(matrix, _turn(sliced, *turns[0])), *turns[1])
+        return jnp.moveaxis(pooled, 0, -2).reshape(rows, *values.shape[1:])
 
     return pool
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from metafun_jax.core.products import project
 from metafun_jax.layers.encoder import Representation
 from metafun_jax.layers.mlp import MLP, dense, dropout
 from metafun_jax.layers.residual import ResidualNetwork
@@ -103,7 +104,7 @@ class LinearWeightsDecoder(nnx.Module):
         if key is not None:
             key, dropout_key = jax.random.split(key)
             x = dropout(x, self.dropout, dropout_key)
-        logits = jnp.sum((x @ mean_kernel.T)[:, None] * representation.value(), -1)
+        logits = jnp.sum(project(x, mean_kernel.T)[:, None] * representation.value(), -1)
         logits += (x @ mean_bias)[:, None]
         if key is None:
             return logits

@@ -10,6 +10,7 @@ from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from metafun_jax.core import Context, Pool, Prediction, iterate, masked_mean, represent
+from metafun_jax.core.products import project
 from metafun_jax.errors import MetaFunError
 from metafun_jax.layers.initial import ZeroInitial
 from metafun_jax.layers.learner import Learner
@@ -41,9 +42,9 @@ class Representation:
     def times(self, matrix: Float[Array, "channels width"]) -> Float[Array, "points ... width"]:
         """r @ matrix. Where it can, this multiplies the context's few rows and pools the result."""
         if self.pooled is None or not self.pool_commutes:
-            return self.value() @ matrix
+            return project(self.value(), matrix)
         pool, total, step_size = self.pooled
-        return self.initial @ matrix - pool(step_size * total @ matrix)
+        return self.initial @ matrix + pool(project(-step_size * total, matrix))
 
 
 class FunctionalEncoder(Learner):

@@ -8,10 +8,18 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from metafun_jax.core.products import project
 
-def dense(in_dim: int, out_dim: int, rngs: nnx.Rngs) -> nnx.Linear:
+
+class Dense(nnx.Linear):
+    def __call__(self, x: Float[Array, "... in"]) -> Float[Array, "... out"]:  # type: ignore[override]
+        y = project(x, self.kernel[...])
+        return y if self.bias is None else y + jnp.broadcast_to(self.bias[...], y.shape)
+
+
+def dense(in_dim: int, out_dim: int, rngs: nnx.Rngs) -> Dense:
     """A dense layer that starts as the paper's do: Glorot-uniform weights and zero biases."""
-    return nnx.Linear(in_dim, out_dim, kernel_init=nnx.initializers.glorot_uniform(), rngs=rngs)
+    return Dense(in_dim, out_dim, kernel_init=nnx.initializers.glorot_uniform(), rngs=rngs)
 
 
 class MLP(nnx.Module):
@@ -43,7 +51,10 @@ def dropout(x: Float[Array, "..."], rate: float, key: PRNGKeyArray | None) -> Fl
     """Inverted dropout. With no key, as in evaluation, `x` itself."""
     if key is None or rate == 0:
         return x
-    return jnp.where(jax.random.bernoulli(key, 1 - rate, x.shape), x / (1 - rate), 0)
+    # Hashing is most of the cost, so each 32 random bits serve two inputs.
+    bits = jax.random.bits(key, (*x.shape[:-1], (x.shape[-1] + 1) // 2), jnp.uint32)
+    halves = jnp.concatenate([bits >> 16, bits & 0xFFFF], -1)[..., : x.shape[-1]]
+    return jnp.where(halves >= round(rate * 2**16), x / (1 - rate), 0)
 
 
 def split_key(key: PRNGKeyArray | None, count: int) -> list[PRNGKeyArray | None]:

@@ -13,6 +13,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from metafun_jax.core import Categorical, Context, Prediction, masked_mean
+from metafun_jax.core.products import project
 from metafun_jax.layers.mlp import MLP
 from metafun_jax.layers.residual import ResidualNetwork
 
@@ -95,7 +96,7 @@ def _of_halves(mlp: MLP, each: Array, shared: Array) -> Array:
     first = mlp.layers[0]
     assert first.bias is not None
     top, bottom = jnp.split(first.kernel[...], 2)
-    return mlp.after_first(each @ top + (shared @ bottom + first.bias[None, None]))
+    return mlp.after_first(project(each, top) + (project(shared, bottom) + first.bias[None, None]))
 
 
 class GradientUpdate(nnx.Module):
