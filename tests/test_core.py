@@ -11,6 +11,7 @@ from helpers import assert_close
 
 from metafun_jax.core import iterate, pool_with, represent, squared_distances
 from metafun_jax.core.losses import anytime_weights, sample_iterations
+from metafun_jax.core.products import mix, project
 from metafun_jax.core.whitening import fit_metric
 
 
@@ -92,3 +93,18 @@ assert not jax._src.xla_bridge.backends_are_initialized()
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize(
+    "product, shapes", [(project, [(3, 5), (5, 4)]), (mix, [(2, 3, 5), (2, 5, 4)])]
+)
+def test_products_have_the_derivatives_of_a_plain_product(product, shapes):
+    factors = [jax.random.normal(jax.random.key(len(shape)), shape) for shape in shapes]
+
+    def derivatives(product):
+        def function(*factors):
+            return jnp.sin(product(*factors)).sum()
+
+        return jax.jit(lambda *f: [d(function, (0, 1))(*f) for d in (jax.jacfwd, jax.hessian)])
+
+    assert_close(derivatives(product)(*factors), derivatives(jnp.matmul)(*factors))

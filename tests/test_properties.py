@@ -13,6 +13,8 @@ from oracle import Plain
 
 from metafun_jax import Episode
 from metafun_jax.core import pooling
+from metafun_jax.data.episode import Size
+from metafun_jax.layers.mlp import dropout
 
 SMALL = {"num_iters": 3, "repr_dim": 8, "hidden_dim": 8, "num_layers": 2, "l2_weight": 0.01}
 REGRESSORS = {
@@ -228,3 +230,19 @@ def test_training_noise_has_finite_gradients_at_padding():
     loss = jax.jit(jax.grad(lambda w, e: variant.build(w).loss(e, jax.random.key(0))))
     gradients = loss(variant.weights, padded(variant.episode()))
     assert all(np.isfinite(gradient).all() for gradient in gradients.values())
+
+
+def test_a_known_bound_on_the_points_changes_no_loss():
+    variant = Variant("regression", "hypernetwork")
+    episode = variant.episode()._replace(
+        context_mask=np.arange(POINTS) % 2 == 0, target_mask=np.arange(TARGETS) > 5
+    )
+    bounded = episode._replace(max_points=Size(8))
+    assert_close(variant.loss_and_gradients(bounded), variant.loss_and_gradients(episode))
+
+
+def test_dropout_drops_each_input_alone_at_its_rate():
+    kept = np.asarray(dropout(jnp.ones((20_000, 5)), 0.2, jax.random.key(0)))
+    assert set(kept.ravel()) == {0, 1.25}
+    np.testing.assert_allclose(kept.mean(0), 1, atol=0.015)
+    np.testing.assert_allclose(np.corrcoef(kept.T), np.eye(5), atol=0.03)

@@ -2,10 +2,16 @@
 
 from typing import NamedTuple
 
+import jax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
 from metafun_jax.core import Context, Gaussian, zero_padding
 from metafun_jax.data.scaling import Scaling
+
+
+@jax.tree_util.register_static
+class Size(int):
+    """A number that stays one under `jax.jit` and `jax.vmap`."""
 
 
 class Episode(NamedTuple):
@@ -24,6 +30,8 @@ class Episode(NamedTuple):
     posterior: Gaussian | None = None
     # Set by `Model.loss`: the same in a whole batch, for choices that are cheap only if shared.
     batch_key: PRNGKeyArray | None = None
+    # The most real points that context and targets hold together, if that is known.
+    max_points: Size | None = None
 
     @property
     def context(self) -> Context:

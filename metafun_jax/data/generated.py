@@ -13,7 +13,7 @@ from metafun_jax.config import DataConfig
 from metafun_jax.core import Gaussian
 from metafun_jax.data import baselines
 from metafun_jax.data.dataset import Dataset, Spec
-from metafun_jax.data.episode import Episode
+from metafun_jax.data.episode import Episode, Size
 from metafun_jax.data.samplers import FunctionSampler, draw_size
 from metafun_jax.data.scaling import Scaling
 from metafun_jax.errors import MetaFunError
@@ -107,5 +107,6 @@ def _cut(
         y[targets, None],
         context < shots,
         jnp.arange(most) < queries,
+        max_points=Size(len(x)),
     )
     return episode, targets

@@ -127,6 +127,9 @@ class MetaFunRegressor(MetaFun):
         # One pass decodes both sets; each point's weight makes the sum of the two means.
         weighted = [(x, y, mask / jnp.maximum(mask.sum(), 1)) for x, y, mask in sets]
         x, y, weights = map(jnp.concatenate, zip(*weighted, strict=True))
+        if episode.max_points is not None and episode.max_points < len(x):  # Skip the padding.
+            weights, real = jax.lax.top_k(weights, int(episode.max_points))
+            x, y = x[real], y[real]
 
         def loss(total: Array) -> Array:
             return jnp.sum(weights * self.predict_task(memory, total, x, predict_key).loss(y))
