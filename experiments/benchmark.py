@@ -110,7 +110,9 @@ def training_job(trainer: Trainer, structure: Structure, weights: dict) -> Job:
         nonlocal state
         return (state := stepper.advance(state, inputs, steps))
 
-    return compiled_job(run, stepper.one_step, state, next(inputs))
+    step = stepper.one_step.trace(state, item := next(inputs))
+    job = compiled_job(run, stepper.many_steps, state, item, 1)
+    return Job(run, job.figures | {"matmul_flops": matmul_flops(step.jaxpr.jaxpr)})
 
 
 def evaluation_job(trainer: Trainer, structure: Structure, weights: dict) -> Job:

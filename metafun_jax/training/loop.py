@@ -67,7 +67,7 @@ class Trainer:
         if sharding.is_writer():
             say("\n".join(dataset.summary))
         self.sampler = sampler = dataset.sampler("train", config.data)
-        episode_shapes(sampler, self.options.batch_size)
+        episode_shapes(sampler, self.options.batch_size)  # Refuses sizes that cannot fit.
         self.structure = structure_of(self.record, factory)
         self.validate, self.shown = None, sampler
         if not config.data.train_on_val:

@@ -15,7 +15,7 @@ from metafun_jax.data.episode import Episode
 from metafun_jax.data.samplers import HostSampler, Sampler
 from metafun_jax.models.weights import Structure, Weights
 from metafun_jax.training import sharding
-from metafun_jax.training.feed import Feed, episode_keys
+from metafun_jax.training.feed import Feed, episode_keys, episode_shapes
 from metafun_jax.training.optimizer import make_optimizer
 
 _EPISODE_STREAM, _NOISE_STREAM = 1, 2
@@ -51,8 +51,9 @@ class Stepper:
         self.feed = Feed(
             sampler, lambda step: episode_keys(self._key(_EPISODE_STREAM, step), 0, self.batch_size)
         )
-        # Accelerators gain from many steps a dispatch. On CPU, convolutions crawl inside a loop.
-        self.fused = jax.default_backend() != "cpu" and not self.feed.on_host
+        # Many steps a dispatch are faster, but on CPU convolutions crawl inside a loop.
+        images = episode_shapes(sampler, config.batch_size).x_context.ndim > 3
+        self.fused = not (self.feed.on_host or (images and jax.default_backend() == "cpu"))
         self.one_step, self.many_steps = (
             jax.jit(function, donate_argnums=0, out_shardings=sharding.replicated())
             for function in (self._step, self._steps)

@@ -71,7 +71,8 @@ def stack(read: Callable[[int], Image.Image], count: int, shape: Sequence[int]) 
     def fill(start: int) -> None:
         for index in range(start, min(start + _BLOCK, count)):
             image = read(index).convert("L" if channels == 1 else "RGB")
-            x[index] = np.atleast_3d(image.resize((width, height), Image.Resampling.BICUBIC))
+            image = image.resize((width, height), Image.Resampling.BICUBIC)
+            x[index] = np.atleast_3d(np.asarray(image))
 
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as threads:
         list(threads.map(fill, range(0, count, _BLOCK)))
