@@ -3,7 +3,8 @@
 Their alphabets are those of the evaluation set, so train on the background set alone:
 
     unzip images_background.zip
-    metafun train --workdir=runs/lake --flagfile=experiments/omniglot_background.flags
+    metafun train --workdir=runs/lake --data=images_background \\
+        --flagfile=experiments/omniglot_background.flags
     python experiments/omniglot_runs.py runs/lake all_runs.zip
 """
 

@@ -1,10 +1,9 @@
-"""`load(...).predict`, the trained module, export, and runs saved by earlier releases."""
+"""`load(...).predict`, the trained module, and export."""
 
 import json
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -17,7 +16,6 @@ from metafun_jax import MetaFunError, load
 X = np.linspace(-4, 4, 8)[:, None]
 Y, GRID = 3 * np.sin(X - 1), np.linspace(-4, 4, 21)[:, None]
 FEATURES, LABELS = blobs(classes=4, size=6, seed=7)
-STORED = sorted(Path(__file__).with_name("stored_runs").glob("*/*"))
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 """What the trainer and the predictor ask of a model."""
 
+import chex
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
@@ -41,5 +42,8 @@ class Model(Learner):
             episodes.context_mask.shape[:-1],
             episodes.cleaned(),
             key,
+        )
+        chex.assert_shape(
+            losses, episodes.context_mask.shape[:-1], custom_message="task_loss gives one number"
         )
         return losses.mean(where=episode_mask) + self.penalty()
