@@ -64,6 +64,7 @@ DATA_DEFAULTS: dict[tuple[str, Task], dict[str, Any]] = {
         "max_points": 49,
         "steps": 30_000,
         "eval_every": 2000,
+        "eval_episodes": 4096,  # Rare bad episodes would decide among fewer.
         "checkpoint_every": 2000,
     },
     ("table", "regression"): {

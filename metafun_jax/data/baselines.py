@@ -19,7 +19,7 @@ _MEAN_ROWS = 20_000  # Enough to estimate the training mean.
 def for_classes(x_train: Shaped[np.ndarray, "rows ..."], unit: bool) -> dict[str, Baseline]:
     """Nearest centroid and ridge, on features centred on the training mean.
 
-    With `unit`, features are first scaled to length 1, as is usual for embeddings.
+    With `unit`, features before and after, and centroids, have length 1, as suits embeddings.
     """
 
     def flat(x: Array | np.ndarray) -> Array | np.ndarray:
@@ -32,14 +32,18 @@ def for_classes(x_train: Shaped[np.ndarray, "rows ..."], unit: bool) -> dict[str
         def baseline(episode: Episode) -> Categorical:
             assert episode.class_mask is not None
             real = episode.context_mask[:, None]
-            context = jnp.where(real, flat(episode.x_context) - mean, 0)
+            context = jnp.where(real, flat(flat(episode.x_context) - mean), 0)
             one_hot = jax.nn.one_hot(episode.y_context, len(episode.class_mask)) * real
-            scores = rule(context, one_hot, jnp.asarray(flat(episode.x_target) - mean))
+            scores = rule(context, one_hot, jnp.asarray(flat(flat(episode.x_target) - mean)))
             return Categorical.masked(scores, episode.class_mask)
 
         return baseline
 
-    return {"nearest_centroid": on_features(_nearest_centroid), "ridge": on_features(_ridge)}
+    def nearest_centroid(x: Array, y: Array, targets: Array) -> Array:
+        centroids = y.T @ x / jnp.maximum(y.sum(0), 1)[:, None]
+        return -squared_distances(targets, jnp.asarray(flat(centroids)))
+
+    return {"nearest_centroid": on_features(nearest_centroid), "ridge": on_features(_ridge)}
 
 
 def context_mean(episode: Episode) -> Gaussian:
@@ -50,12 +54,6 @@ def context_mean(episode: Episode) -> Gaussian:
 def exact_posterior(episode: Episode) -> Gaussian:
     assert episode.posterior is not None
     return episode.posterior
-
-
-def _nearest_centroid(
-    x: Float[Array, "context d"], y: Float[Array, "context ways"], targets: Float[Array, "n d"]
-) -> Float[Array, "n ways"]:
-    return -squared_distances(targets, y.T @ x / jnp.maximum(y.sum(0), 1)[:, None])
 
 
 def _ridge(
