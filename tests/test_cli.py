@@ -38,6 +38,7 @@ def test_later_wins(features):
 @pytest.mark.parametrize("path", sorted(EXPERIMENTS.rglob("*.flags")), ids=lambda path: path.stem)
 def test_every_flag_file_resolves(features, path):
     data = "omniglot" if path.stem.startswith("omniglot") else "features.npz"
+    data = "gp:rbf" if path.parent.name == "regressor" else data
     given = flags.parse(train.OPTIONS, [f"--data={data}", f"--flagfile={path}"])
     resolved = configure(workdir="run", **given).options()
     assert resolved["steps"] == int(given.get("steps", resolved["steps"]))

@@ -3,13 +3,14 @@
 import json
 import shutil
 
+import chex
 import jax
 import numpy as np
 import pytest
 from helpers import CLASSIFICATION, REGRESSION, as_flags, assert_close, blobs, metrics, saved
 from scipy import stats
 
-from metafun_jax import MetaFunError, configure, evaluate, load, train
+from metafun_jax import MetaFunError, Model, configure, evaluate, load, train
 from metafun_jax.config import TrainingConfig
 from metafun_jax.training import feed
 from metafun_jax.training.loop import Trainer
@@ -171,6 +172,12 @@ def test_steps_move_nothing_to_or_from_the_host_and_fuse_without_change(classes)
             states.append(stepper.advance(start, stepper.feed.inputs(range(3)), 3))
         assert start.step.is_deleted() and states[-1].step == 3  # The state is donated.
     assert_close(states[0].loss_sum, states[1].loss_sum)
+
+
+def test_a_run_traces_its_loss_once(classes, monkeypatch):
+    chex.clear_trace_counter()
+    monkeypatch.setattr(Model, "loss", chex.assert_max_traces(Model.loss, n=1))
+    assert train(classes()).step == 20
 
 
 @pytest.mark.parametrize("data", ["gp:rbf", "features"])

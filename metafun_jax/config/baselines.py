@@ -1,4 +1,4 @@
-"""Options of the baselines. docs/baselines.md says how their defaults were chosen."""
+"""Options of the baselines. Their defaults were chosen on validation episodes."""
 
 import dataclasses
 from typing import Any

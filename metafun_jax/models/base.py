@@ -1,11 +1,11 @@
 """What the trainer and the predictor ask of a model."""
 
-import chex
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from metafun_jax.core import masked_mean
 from metafun_jax.data.episode import Episode
+from metafun_jax.errors import MetaFunError
 from metafun_jax.layers.learner import Learner, map_tasks
 from metafun_jax.layers.mlp import split_key
 
@@ -43,7 +43,6 @@ class Model(Learner):
             episodes.cleaned(),
             key,
         )
-        chex.assert_shape(
-            losses, episodes.context_mask.shape[:-1], custom_message="task_loss gives one number"
-        )
+        if losses.shape != episodes.context_mask.shape[:-1]:
+            raise MetaFunError("task_loss must return one number for an episode")
         return losses.mean(where=episode_mask) + self.penalty()
