@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import jax
 from flax import nnx
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
 from metafun_jax.models.base import Model
 
@@ -29,7 +29,7 @@ class Structure:
             if (rate := variable.get_metadata().get("decay"))
         }
 
-    def __call__(self, weights: Mapping[str, Array]) -> Model:
+    def __call__(self, weights: Mapping[str, ArrayLike]) -> Model:
         return nnx.merge(
             self._graph, jax.tree.unflatten(self._tree, [weights[name] for name in self.shapes])
         )

@@ -81,4 +81,5 @@ def padded_context(x: np.ndarray, y: np.ndarray, ways: int | None) -> Context:
         )
     size = bucket(len(x))
     class_mask = None if ways is None else np.arange(bucket(ways, 8)) < ways
-    return Context(padded(x, size), padded(y, size), np.arange(size) < len(x), class_mask)
+    arrays: list[Any] = [padded(x, size), padded(y, size), np.arange(size) < len(x), class_mask]
+    return Context(*arrays)

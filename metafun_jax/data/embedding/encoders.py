@@ -119,7 +119,7 @@ class TextEncoder(Encoder):
     def encode(self, inputs: Sequence[str]) -> Float[np.ndarray, "rows features"]:
         # Texts of like length share a batch, which leaves little padding.
         order = np.argsort([len(text) for text in inputs], kind="stable")
-        features = super().encode([inputs[index] for index in order])
+        features = super().encode([inputs[index] for index in order.tolist()])
         if self.cut:
             say(f"{self.cut:,} texts reach the encoder's {self.max_tokens:,} tokens and end there.")
         return features[np.argsort(order)]

@@ -45,7 +45,8 @@ def load(config: DataConfig, spec: Spec | None) -> Dataset:
 def list_images(path: Path) -> Listing:
     """The images in a folder, or one image. Says which files are left out."""
     root, files = (path, sorted(_files(path))) if path.is_dir() else (path.parent, [path.name])
-    names, stray = [], []
+    names: list[str] = []
+    stray: list[str] = []
     for name in files:
         parts = name.split("/")
         hidden = any(part.startswith(".") or part == "__MACOSX" for part in parts)

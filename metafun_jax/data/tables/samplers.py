@@ -1,6 +1,6 @@
 """Regression episodes from the tasks of a table. Rows are sorted by task."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +17,9 @@ from metafun_jax.data.tables.forecast import SLACK
 class TaskPicker(Sampler):
     """Picks a task, and rows of it. Each task is a start and a size."""
 
-    y: Float[Array, "rows outputs"]
-    start: Int[Array, " tasks"]
-    size: Int[Array, " tasks"]
+    y: Float[Any, "rows outputs"]
+    start: Int[Any, " tasks"]
+    size: Int[Any, " tasks"]
     shots: Range = struct.field(pytree_node=False)
     queries: Range = struct.field(pytree_node=False)
 
@@ -106,5 +106,5 @@ def find_cuts(
     return Cuts(*(part[future > 0] for part in (row, past, future)))
 
 
-def _at_most(sizes: Range, most: int) -> Range:
+def _at_most(sizes: Range, most: Int[Any, ""]) -> Range:
     return Range(*(min(end, int(most)) for end in sizes))

@@ -23,7 +23,7 @@ from metafun_jax.errors import MetaFunError
 
 def load(config: DataConfig, spec: Spec | None) -> Dataset:
     roles.check_flags(config)
-    stored, notes = spec and _stored_layout(spec, config), Notes()
+    stored, notes = _stored_layout(spec, config) if spec else None, Notes()
     expected = [name for _, name in roles.named_columns(config)]
     table = Table(read_table(Path(config.data), expected), config.data)
     if not len(table):

@@ -28,7 +28,8 @@ class InnerLoop(nnx.Module):
     def __call__(
         self, loss: Callable[[PyTree], Array], start: PyTree, count: int, history: bool
     ) -> PyTree:
-        step_sizes = jax.tree.structure(start).unflatten(jnp.exp(self.log_step_sizes[...]))
+        sizes = jnp.exp(self.log_step_sizes[...])
+        step_sizes = jax.tree.unflatten(jax.tree.structure(start), sizes)
         return descend(loss, start, step_sizes, count, history)
 
 
