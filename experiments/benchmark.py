@@ -111,7 +111,8 @@ def training_job(trainer: Trainer, structure: Structure, weights: dict) -> Job:
         return (state := stepper.advance(state, inputs, steps))
 
     step = stepper.one_step.trace(state, item := next(inputs))
-    job = compiled_job(run, stepper.many_steps, state, item, 1)
+    count = jax.device_put(1, sharding.replicated())  # As `advance` passes it: one compilation.
+    job = compiled_job(run, stepper.many_steps, state, item, count)
     return Job(run, job.figures | {"matmul_flops": matmul_flops(step.jaxpr.jaxpr)})
 
 

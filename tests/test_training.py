@@ -122,8 +122,8 @@ def test_changed_data_is_refused_and_moved_data_is_not(classes, features_file, t
 
 
 def test_raising_steps_starts_a_new_cycle_that_learns(copy):
-    progress = train(configure(workdir=copy, **REGRESSION | {"steps": 800}))
-    assert (progress.cycle_start, progress.step) == (600, 800) and progress.best_step > 600
+    progress = train(configure(workdir=copy, **REGRESSION | {"steps": 1500}))
+    assert (progress.cycle_start, progress.step) == (600, 1500) and progress.best_step > 600
     for kind in ("linear", "cosine"):
         rates = schedule(TrainingConfig(steps=800, schedule=kind), 600)(np.arange(600, 800))
         assert rates.max() == pytest.approx(1e-3) and 0 < rates.min() < 1e-5
