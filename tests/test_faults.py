@@ -5,6 +5,8 @@ import random
 import resource
 import shutil
 import signal
+import subprocess
+import sys
 import time
 
 import numpy as np
@@ -133,6 +135,28 @@ def test_a_full_disk_is_a_clear_error_and_loses_nothing(regression_run, tmp_path
     np.testing.assert_equal(saved(workdir), before)
     train(configure(workdir=workdir, **REGRESSION))
     assert_same_run(workdir, regression_run)
+
+
+_FAILING_SAVES = """
+import contextlib, pathlib, resource, sys
+import numpy as np
+from metafun_jax.cli import runtime
+runtime.prepare()
+from metafun_jax.runs import checkpoints
+
+arrays = {str(name): np.random.rand(40, 40) for name in range(160)}
+resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+for _ in range(10):
+    with contextlib.suppress(checkpoints.MetaFunError):
+        checkpoints.save(pathlib.Path(sys.argv[1]), {"latest": arrays}, checkpoints.Progress(1))
+"""
+
+
+def test_writes_that_fail_beside_the_first_print_nothing(tmp_path):
+    # Whether one fails before it is cancelled is a race, so this takes many arrays and many saves.
+    command = [sys.executable, "-c", _FAILING_SAVES, tmp_path]
+    process = subprocess.run(command, capture_output=True, text=True)
+    assert (process.returncode, process.stderr, saved_steps(tmp_path)) == (0, "", [])
 
 
 def test_divergence_stops_the_run_and_reaches_no_checkpoint(tmp_path):

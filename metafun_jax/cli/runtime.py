@@ -24,8 +24,10 @@ def prepare() -> None:
         except OSError:
             pass  # A job with no writable home only compiles again.
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
-    # Orbax logs a traceback for each failure that it also raises.
-    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    # Orbax logs a traceback for each failure that it also raises, and asyncio one for each of the
+    # reads or writes that failed beside it.
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     sys.unraisablehook = _ignore_late_writes
     keep_freed_memory()
 
