@@ -85,11 +85,12 @@ def forecast_picker(
     task: Int[np.ndarray, " rows"], y: np.ndarray, cuts: Cuts, shots: Range, queries: Range
 ) -> ForecastPicker:
     # A cut needs the least of `shots` behind it, unless its task has no such cut.
-    longest = np.zeros(task.max() + 1, int)
-    np.maximum.at(longest, task[cuts.row], cuts.past)
-    enough = cuts.past >= np.minimum(shots.low, longest[task[cuts.row]])
+    longest, owner = np.zeros(task.max() + 1, int), task[cuts.row]
+    np.maximum.at(longest, owner, cuts.past)
+    longest_here = longest[owner]  # Named, as mypy takes minutes over the nested overloads.
+    enough = cuts.past >= np.minimum(shots.low, longest_here)
     cuts = Cuts(*(part[enough] for part in cuts))
-    _, start, size = np.unique(task[cuts.row], return_index=True, return_counts=True)
+    _, start, size = np.unique(owner[enough], return_index=True, return_counts=True)
     sizes = _at_most(shots, cuts.past.max()), _at_most(queries, cuts.future.max())
     return ForecastPicker(y, start, size, *sizes, cuts)
 
