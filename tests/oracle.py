@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from metafun_jax.core import Context
 from metafun_jax.core.losses import anytime_weights
 from metafun_jax.layers import Local
-from metafun_jax.layers.encoder import Representation
+from metafun_jax.layers.representation import Representation
 from metafun_jax.models.weights import weights_of
 
 

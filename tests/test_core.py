@@ -96,7 +96,8 @@ assert not jax._src.xla_bridge.backends_are_initialized()
 
 
 @pytest.mark.parametrize(
-    "product, shapes", [(project, [(3, 5), (5, 4)]), (mix, [(2, 3, 5), (2, 5, 4)])]
+    "product, shapes",
+    [(project, [(3, 5), (5, 4)]), (project, [(1, 32), (32, 2)]), (mix, [(2, 3, 5), (2, 5, 4)])],
 )
 def test_products_have_the_derivatives_of_a_plain_product(product, shapes):
     factors = [jax.random.normal(jax.random.key(len(shape)), shape) for shape in shapes]

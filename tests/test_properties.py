@@ -9,10 +9,11 @@ import pytest
 from helpers import assert_close, random_weights, structure
 from hypothesis import given
 from hypothesis import strategies as st
+from jax.test_util import check_grads
 from oracle import Plain
 
 from metafun_jax import Episode
-from metafun_jax.core import pooling
+from metafun_jax.core import Context, pooling
 from metafun_jax.data.episode import Size
 from metafun_jax.layers.mlp import dropout
 
@@ -197,6 +198,16 @@ def test_leading_batch_axes_and_input_gradients(task):
         assert np.isfinite(gradient).all() and np.abs(gradient).max(-1).min() > 0
 
 
+def test_rotary_gradients_match_finite_differences():
+    variant = make_variant("regression", "default")
+    episode, name = variant.episode(), "encoder.pooling.frequency"
+
+    def loss(frequency):
+        return variant.build(variant.weights | {name: frequency}).loss(episode)
+
+    check_grads(jax.jit(loss), (variant.weights[name],), 1, ["rev"], atol=1e-4, eps=1e-2)
+
+
 def test_the_gradient_update_converges_to_the_kernel_solution():
     build = structure("regression", 1, 1, pooling="se_kernel", update="gradient", decoder="none")
     weights = {name: jnp.ones(array.shape) for name, array in build.shapes.items()}
@@ -223,6 +234,38 @@ def test_training_noise_has_the_distribution_of_the_plain_form():
     plain = jax.jit(jax.vmap(lambda key: Plain(model).predict(*task, WAYS, key=key)))(keys)
     np.testing.assert_allclose(ours.mean(0), plain.mean(0), atol=0.05 * plain.std(0).max())
     np.testing.assert_allclose(ours.std(0), plain.std(0), rtol=0.08)
+
+
+@pytest.mark.parametrize("initial", ["constant", "parametric"])
+@pytest.mark.parametrize("targets", [2, 60])  # Many targets are cheaper through the context.
+def test_noisy_logits_and_gradients_equal_those_of_explicit_weights(initial, targets):
+    options = SMALL | {"initial": initial, "repr_dim": 32, "dropout": 0.0}
+    build, key = structure("classification", X_DIM, **options), jax.random.key(0)
+    x, y = make_variant("classification", "default").episode()[:2]
+
+    def ours(model, r):
+        return model.decoder(r, jnp.ones(WAYS, bool), key)
+
+    def explicit(model, r):
+        mean, spread = jnp.split(model.decoder.layer(r.value()), 2, -1)
+        std = jnp.maximum(jnp.exp(spread) - 1 + (2 / (X_DIM + WAYS)) ** 0.5, 1e-10)
+        noise = jax.random.normal(jax.random.split(key)[0], (targets, WAYS))
+        return (r.x[:, None] * mean).sum(-1) + jnp.linalg.norm(r.x[:, None] * std, axis=-1) * noise
+
+    def results(decode):
+        def total(weights, x_target):
+            model = build(weights)
+            context = Context(x, y, jnp.ones(POINTS, bool), jnp.ones(WAYS, bool))
+            memory, adapted = model.encoder.adapt_task(context, 1, False, None)
+            logits = decode(model, model.encoder.representation(memory, adapted, x_target, None))
+            return jnp.sin(logits).sum(), logits
+
+        x_target = jax.random.normal(key, (targets, X_DIM))
+        weights = random_weights(build)
+        weights["decoder.layer.bias"][-1] = -9  # So that one std is at its floor.
+        return jax.jit(jax.grad(total, (0, 1), has_aux=True))(weights, x_target)
+
+    assert_close(results(ours), results(explicit))
 
 
 def test_training_noise_has_finite_gradients_at_padding():

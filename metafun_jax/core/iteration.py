@@ -18,6 +18,9 @@ from jaxtyping import Array, ArrayLike, Float
 Pool = Callable[[Float[Array, "context ..."]], Float[Array, "queries ..."]]
 Carry = TypeVar("Carry")
 
+# A scan this short is inlined, which spares its gradient the copies into and out of a stack.
+_MOST_INLINED = 6
+
 
 def represent(
     pool: Pool,
@@ -26,7 +29,7 @@ def represent(
     step_size: ArrayLike,
 ) -> Float[Array, "queries ..."]:
     """r at the points that `pool` pools to, from r0 there and the `total` of `iterate`."""
-    return initial - step_size * pool(total)
+    return initial + pool(-step_size * total)
 
 
 def iterate(
@@ -92,7 +95,10 @@ def unroll(
     if remat:
         step = jax.checkpoint(step, prevent_cse=False)
     last, earlier = jax.lax.scan(
-        lambda carry, _: (step(carry), carry if history else None), start, length=count
+        lambda carry, _: (step(carry), carry if history else None),
+        start,
+        length=count,
+        unroll=count <= _MOST_INLINED and not remat,
     )
     if not history:
         return last

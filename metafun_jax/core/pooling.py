@@ -70,14 +70,23 @@ def attention(
     return jnp.where(mask[None], jax.nn.softmax(jnp.where(mask[None], scores, MASKED_LOGIT)), 0)
 
 
+class MatrixPool(NamedTuple):
+    """Pools every channel with one matrix, so it commutes with any linear map of the channels."""
+
+    matrix: Float[Array, "queries context"]
+
+    def __call__(self, values: Float[Array, "context ..."]) -> Float[Array, "queries ..."]:
+        flat = values.reshape(values.shape[0], math.prod(values.shape[1:]))
+        return mix(self.matrix, flat).reshape(self.matrix.shape[0], *values.shape[1:])
+
+
 def pool_with(matrix: Float[Array, "*heads queries context"], turns: Turns | None = None) -> Pool:
     """The operator of a matrix. With several heads, each pools its own slice of the last axis."""
     heads, rows = math.prod(matrix.shape[:-2]), matrix.shape[-2]
+    if heads == 1 and turns is None:
+        return MatrixPool(matrix.reshape(matrix.shape[-2:]))
 
     def pool(values: Array) -> Array:
-        if heads == 1 and turns is None:
-            flat = values.reshape(values.shape[0], math.prod(values.shape[1:]))
-            return mix(matrix.reshape(matrix.shape[-2:]), flat).reshape(rows, *values.shape[1:])
         sliced = values.reshape(*values.shape[:-1], heads, values.shape[-1] // heads)
         sliced = jnp.moveaxis(sliced, -2, 0)
         if turns is None:

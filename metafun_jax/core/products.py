@@ -4,9 +4,15 @@ It is fast only if the left factor is summed over its last axis. Each derivative
 one, written with one factor transposed behind a barrier, so that its gradient has that form.
 """
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
+
+# With this many times fewer rows in a task than inputs, a transposed gradient of the weights costs
+# more to read than the fast kernel saves.
+_FEW_ROWS = 32
 
 
 @jax.custom_jvp
@@ -27,10 +33,14 @@ def _transposed(matrix: Array) -> Array:
     return jax.lax.optimization_barrier(matrix.mT)
 
 
-project.defjvps(
-    lambda dx, _, x, weights: dx @ weights,
-    lambda dweights, _, x, weights: jnp.einsum("...i,oi->...o", x, _transposed(dweights)),
-)
+def _project_tangent(dweights: Array, _: Array, x: Array, weights: Array) -> Array:
+    rows = math.prod(x.shape[:-1])
+    if jax.export.is_symbolic_dim(rows) or rows * _FEW_ROWS <= len(weights):
+        return x @ dweights
+    return jnp.einsum("...i,oi->...o", x, _transposed(dweights))
+
+
+project.defjvps(lambda dx, _, x, weights: dx @ weights, _project_tangent)
 mix.defjvps(
     lambda dmatrix, _, matrix, values: dmatrix @ values,
     lambda dvalues, _, matrix, values: _mix_transposed(_transposed(matrix), dvalues),

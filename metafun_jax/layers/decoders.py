@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from metafun_jax.core.products import project
-from metafun_jax.layers.encoder import Representation
 from metafun_jax.layers.mlp import MLP, dense, dropout
+from metafun_jax.layers.representation import Representation
 from metafun_jax.layers.residual import ResidualNetwork
+
+_MIN_STD = 1e-10
 
 
 class ResidualDecoder(nnx.Module):
@@ -104,16 +105,29 @@ class LinearWeightsDecoder(nnx.Module):
         if key is not None:
             key, dropout_key = jax.random.split(key)
             x = dropout(x, self.dropout, dropout_key)
-        logits = jnp.sum(project(x, mean_kernel.T)[:, None] * representation.value(), -1)
-        logits += (x @ mean_bias)[:, None]
+        logits = representation.dot(mean_kernel, x) + (x @ mean_bias)[:, None]
         if key is None:
             return logits
 
         spread = representation.times(spread_kernel) + spread_bias[None, None]
         offset = jnp.sqrt(2 / (math.prod(x.shape[1:]) + class_mask.sum()))
-        std = jnp.maximum(jnp.exp(spread) - 1 + offset, 1e-10)
-        variance = jnp.sum((x[:, None] * std) ** 2, -1)
+        variance = jnp.sum(_noise_scale(spread, x[:, None], offset) ** 2, -1)
         # Padding has no variance, and the square root has no gradient at 0.
         return logits + jnp.sqrt(jnp.maximum(variance, 1e-30)) * jax.random.normal(
             key, logits.shape
         )
+
+
+@jax.custom_jvp
+def _noise_scale(spread: Array, x: Array, offset: Array) -> Array:
+    """x times its weight's std. The gradient reads the result, so one large array is kept."""
+    return jax.lax.optimization_barrier(x * jnp.maximum(jnp.exp(spread) - 1 + offset, _MIN_STD))
+
+
+_noise_scale.defjvps(
+    lambda dspread, scale, _, x, offset: (
+        dspread * jnp.where(abs(scale) > abs(x) * _MIN_STD, scale + x * (1 - offset), 0)
+    ),
+    lambda dx, _, spread, x, offset: _noise_scale(spread, jnp.ones(()), offset) * dx,
+    None,  # The offset depends on sizes alone.
+)

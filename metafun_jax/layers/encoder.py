@@ -1,50 +1,24 @@
 """The functional encoder: from a context to a function r(x)."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from metafun_jax.core import Context, Pool, Prediction, iterate, masked_mean, represent
-from metafun_jax.core.products import project
+from metafun_jax.core import Context, Prediction, iterate, masked_mean
 from metafun_jax.errors import MetaFunError
 from metafun_jax.layers.initial import ZeroInitial
 from metafun_jax.layers.learner import Learner
 from metafun_jax.layers.multiscale import RotaryPooling
 from metafun_jax.layers.pooling import Pooling
+from metafun_jax.layers.representation import Representation
 from metafun_jax.layers.residual import ResidualNetwork
 from metafun_jax.layers.updates import Local, ResidualUpdate, Update
 
 Initial = Callable[[Array, PRNGKeyArray | None], Array]
-
-
-@dataclasses.dataclass(frozen=True)
-class Representation:
-    """r at some points `x`, not yet pooled, so that a decoder can take the cheapest way to it."""
-
-    x: Float[Array, "points inputs"]
-    density: Float[Array, "points features"]
-    initial: Float[Array, "#points ... channels"]
-    # The context's share of r, or None if `initial` is all of it.
-    pooled: tuple[Pool, Array, Array] | None = None
-    pool_commutes: bool = False
-
-    def value(self) -> Float[Array, "points ... channels"]:
-        if self.pooled is None:
-            return self.initial
-        pool, total, step_size = self.pooled
-        return represent(pool, self.initial, total, step_size)
-
-    def times(self, matrix: Float[Array, "channels width"]) -> Float[Array, "points ... width"]:
-        """r @ matrix. Where it can, this multiplies the context's few rows and pools the result."""
-        if self.pooled is None or not self.pool_commutes:
-            return project(self.value(), matrix)
-        pool, total, step_size = self.pooled
-        return self.initial @ matrix + pool(project(-step_size * total, matrix))
 
 
 class FunctionalEncoder(Learner):
@@ -133,13 +107,8 @@ class FunctionalEncoder(Learner):
     ) -> Representation:
         keys, mask = memory
         pool, density = self.pooling.operator(self.pooling.embed(x), keys, mask)
-        return Representation(
-            x,
-            density,
-            self._initial(x, total.ndim == 3, key),
-            (pool, total, self.step_size[...]),
-            pool_commutes=self.pooling.channels_alike,
-        )
+        initial = self._initial(x, total.ndim == 3, key)
+        return Representation(x, density, initial, pool, -self.step_size[...] * total)
 
     def predict_task(
         self, memory: PyTree, adapted: Array, x: Array, key: PRNGKeyArray | None

@@ -13,8 +13,16 @@ from metafun_jax.core.products import project
 
 class Dense(nnx.Linear):
     def __call__(self, x: Float[Array, "... in"]) -> Float[Array, "... out"]:  # type: ignore[override]
-        y = project(x, self.kernel[...])
-        return y if self.bias is None else y + jnp.broadcast_to(self.bias[...], y.shape)
+        if self.bias is None:
+            return project(x, self.kernel[...])
+        return affine(x, self.kernel[...], self.bias[...])
+
+
+def affine(
+    x: Float[Array, "... in"], kernel: Float[Array, "in out"], bias: Float[Array, " out"]
+) -> Float[Array, "... out"]:
+    y = project(x, kernel)
+    return y + jnp.broadcast_to(bias, y.shape)
 
 
 def dense(in_dim: int, out_dim: int, rngs: nnx.Rngs) -> Dense:

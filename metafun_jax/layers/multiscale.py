@@ -36,7 +36,7 @@ class RotaryPooling(Pooling):
         """Each head's coordinates, and the cosine and sine of each pair's angle."""
         z = embedded[None] * jnp.exp(-self.log_lengthscale[...])[:, None]
         angles = jnp.einsum("hpd,hdf->hpf", z, self.frequency[...], precision="highest")
-        return z, (jnp.cos(angles), jnp.sin(angles))
+        return z, _cos_and_sin(angles)
 
     def weigh(
         self, queries: Array, keys: tuple[Array, tuple[Array, Array]], mask: Array
@@ -53,10 +53,18 @@ class RotaryPooling(Pooling):
         return Weights(kernel, density, turns)
 
 
+@jax.custom_jvp
+def _cos_and_sin(angles: Array) -> tuple[Array, Array]:
+    """Each is the other's derivative. Left to itself, XLA computes both again for every use."""
+    return jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
+
+
+_cos_and_sin.defjvps(lambda change, result, _: (-result[1] * change, result[0] * change))
+
+
 class SpherePooling(Pooling):
     """For unit vectors: a learned mix of the cosine and of SE kernels at three scales."""
 
-    channels_alike = True
     self_discount = 0.75
 
     def __init__(self) -> None:

@@ -16,7 +16,6 @@ class Pooling(nnx.Module):
 
     heads: int = 1
     density_dim: int = 0
-    channels_alike: bool = False  # Whether one matrix pools every channel. It allows a shortcut.
 
     def embed(self, x: Float[Array, "points inputs"]) -> Float[Array, "points width"]:
         return x
@@ -51,8 +50,6 @@ def one_head(matrix: Float[Array, "queries context"]) -> Weights:
 class AttentionPooling(Pooling):
     """Softmax over the context of e(x) . e(x_i) / sqrt(width)."""
 
-    channels_alike = True
-
     def __init__(self, embedding: MLP):
         self.embedding = embedding
         # (x W + b) . e = x . (W e) + b . e, so one layer folds into the keys.
@@ -77,8 +74,6 @@ class AttentionPooling(Pooling):
 
 class KernelPooling(Pooling):
     """sigma^2 exp(-|e(x) - e(x_i)|^2 / (2 lengthscale^2)). With no embedding, e(x) = x."""
-
-    channels_alike = True
 
     def __init__(self, embedding: MLP | None = None):
         self.embedding = embedding

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 
 from metafun_jax.core import Categorical, Context, Prediction, masked_mean
 from metafun_jax.core.products import project
-from metafun_jax.layers.mlp import MLP
+from metafun_jax.layers.mlp import MLP, affine
 from metafun_jax.layers.residual import ResidualNetwork
 
 
@@ -45,8 +45,8 @@ class RegressionUpdate(nnx.Module):
     def __call__(
         self, r: Float[Array, "#points channels"], local: Local
     ) -> Float[Array, "points channels"]:
-        inputs = [local.expand(r), local.context.y, local.context.x, local.density]
-        return self.mlp(jnp.concatenate(inputs, -1))
+        side = jnp.concatenate([local.context.y, local.context.x, local.density], -1)
+        return _of_parts(self.mlp, r, side)
 
 
 class ResidualUpdate(nnx.Module):
@@ -87,16 +87,16 @@ class ClassificationUpdate(nnx.Module):
             own_message = jnp.where(own, messages, 0).sum(1, keepdims=True)
         else:
             mean = own_message = messages
-        positive = _of_halves(self.positive, own_message, mean)
-        return jnp.where(own, positive, _of_halves(self.negative, messages, mean))
+        positive = _of_parts(self.positive, own_message, mean)
+        return jnp.where(own, positive, _of_parts(self.negative, messages, mean))
 
 
-def _of_halves(mlp: MLP, each: Array, shared: Array) -> Array:
-    """mlp(concat(each, shared)), with the shared half multiplied once a point, not once a class."""
+def _of_parts(mlp: MLP, main: Array, side: Array) -> Array:
+    """mlp(concat(main, side)). Each part is multiplied before it is broadcast against the other."""
     first = mlp.layers[0]
     assert first.bias is not None
-    top, bottom = jnp.split(first.kernel[...], 2)
-    return mlp.after_first(project(each, top) + (project(shared, bottom) + first.bias[None, None]))
+    top, bottom = jnp.split(first.kernel[...], [main.shape[-1]])
+    return mlp.after_first(project(main, top) + affine(side, bottom, first.bias[...]))
 
 
 class GradientUpdate(nnx.Module):

@@ -12,11 +12,11 @@ from metafun_jax.core.losses import orthogonality_penalty
 from metafun_jax.data.episode import Episode
 from metafun_jax.errors import MetaFunError
 from metafun_jax.layers import decoders, updates
-from metafun_jax.layers.encoder import Representation
 from metafun_jax.layers.metric import Metric, unit
 from metafun_jax.layers.mlp import split_key
 from metafun_jax.layers.multiscale import SpherePooling
 from metafun_jax.layers.pooling import Pooling
+from metafun_jax.layers.representation import Representation
 from metafun_jax.layers.updates import Update
 from metafun_jax.models.metafun import MetaFun, make_encoder, make_pooling
 

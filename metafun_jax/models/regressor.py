@@ -11,10 +11,10 @@ from metafun_jax.config.metafun import RegressorConfig
 from metafun_jax.core import Context, Gaussian
 from metafun_jax.data.episode import Episode
 from metafun_jax.layers import decoders, updates
-from metafun_jax.layers.encoder import Representation
 from metafun_jax.layers.mlp import MLP, split_key
 from metafun_jax.layers.multiscale import RotaryPooling
 from metafun_jax.layers.pooling import Pooling
+from metafun_jax.layers.representation import Representation
 from metafun_jax.layers.residual import ResidualNetwork
 from metafun_jax.layers.updates import Update
 from metafun_jax.models.metafun import MetaFun, make_encoder, make_pooling
