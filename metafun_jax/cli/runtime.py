@@ -1,7 +1,9 @@
 """Process-wide settings that suit a command, and that a library must not impose."""
 
+import atexit
 import ctypes
 import dataclasses
+import gc
 import logging
 import os
 import platform
@@ -30,6 +32,9 @@ def prepare() -> None:
         logging.getLogger(name).setLevel(logging.CRITICAL)
     sys.unraisablehook = _ignore_late_writes
     keep_freed_memory()
+    # Imports and tracing make many objects that live to the end. Scanning them costs a second.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
 
 
 def _ignore_late_writes(report: "sys.UnraisableHookArgs") -> None:
