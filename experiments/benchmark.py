@@ -48,6 +48,7 @@ CASES = {
     "default, GP": ["--data=gp:rbf"],
 }
 ROUNDS = 5
+BATCHES = 10  # In an evaluation.
 
 
 class PlainModel(Wrapper):
@@ -71,7 +72,7 @@ class PlainModel(Wrapper):
 
 
 class Job(NamedTuple):
-    run: Callable[[int], Any]  # Does so many units of work: steps, or batches of episodes.
+    run: Callable[[int], Any]  # Does so many units of work: steps, or evaluations.
     figures: dict[str, float]
 
 
@@ -117,14 +118,18 @@ def training_job(trainer: Trainer, structure: Structure, weights: dict) -> Job:
 
 
 def evaluation_job(trainer: Trainer, structure: Structure, weights: dict) -> Job:
-    scorer = Scorer(structure, trainer.shown, "val", 10_000)
-    arguments = sharding.put(weights, sharding.replicated()), next(scorer.feed.inputs([0]))
+    episodes = BATCHES * Scorer(structure, trainer.shown, "val", 10_000).sweep.batch_size
+    scorer = Scorer(structure, trainer.shown, "val", episodes)
+    weights = sharding.put(weights, sharding.replicated())
 
-    def run(batches: int) -> Any:
-        return [scorer.score_batch(*arguments, np.int32(index)) for index in range(batches)]
+    def run(count: int) -> Any:
+        return [scorer(weights) for _ in range(count)]
 
-    job = compiled_job(run, scorer.score_batch, *arguments, np.int32(0))
-    return Job(run, job.figures | {"episodes": scorer.batch_size})
+    item = next(scorer.feed(weights).inputs([0]))
+    figures = compiled_job(run, scorer.sweep.run_batch, weights, item, np.int32(0)).figures
+    return Job(
+        run, figures | {"episodes": episodes, "matmul_flops": BATCHES * figures["matmul_flops"]}
+    )
 
 
 def milliseconds(runs: list[Callable[[int], Any]], seconds: float) -> list[float]:

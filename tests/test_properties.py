@@ -198,6 +198,13 @@ def test_leading_batch_axes_and_input_gradients(task):
         assert np.isfinite(gradient).all() and np.abs(gradient).max(-1).min() > 0
 
 
+def test_inlined_iterations_give_the_same_gradients():
+    variant = make_variant("regression", "attention")  # It has no noise, so a key only inlines.
+    loss = jax.value_and_grad(lambda w, e: variant.build(w).loss(e, jax.random.key(0)))
+    episode = variant.episode()
+    assert_close(jax.jit(loss)(variant.weights, episode), variant.loss_and_gradients(episode))
+
+
 def test_rotary_gradients_match_finite_differences():
     variant = make_variant("regression", "default")
     episode, name = variant.episode(), "encoder.pooling.frequency"

@@ -15,12 +15,14 @@ from metafun_jax import configure, load, train
 from metafun_jax.runs.checkpoints import saved_steps
 
 # The paper's classifier has noise and dropout, whose keys must not depend on the devices either.
+# With a metric, validation also shares out the rows that it encodes.
 NOISY = CLASSIFICATION | {
     "preset": "paper",
     "hidden_dim": 8,
     "repr_dim": 8,
     "num_layers": 1,
     "dropout": 0.2,
+    "metric": True,
 }
 
 

@@ -32,6 +32,13 @@ def zero_padding(
     return jnp.where(mask.reshape(mask.shape + (1,) * (values.ndim - mask.ndim)), values, 0)
 
 
+def class_means(
+    values: Float[Array, "points width"], one_hot: Float[Array, "points ways"]
+) -> Float[Array, "ways width"]:
+    """A class with no point has mean 0."""
+    return one_hot.T @ values / jnp.maximum(one_hot.sum(0), 1)[:, None]
+
+
 def masked_mean(
     values: Float[Array, "points ..."], mask: Bool[Array, " points"]
 ) -> Float[Array, "..."]:

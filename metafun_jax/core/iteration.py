@@ -8,6 +8,7 @@ linear and k does not depend on r, so with S the running total of the updates u,
 Only S is iterated, at the context points. Any target then costs one pooling, whatever T is.
 """
 
+import functools
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -18,9 +19,6 @@ from jaxtyping import Array, ArrayLike, Float
 Pool = Callable[[Float[Array, "context ..."]], Float[Array, "queries ..."]]
 Carry = TypeVar("Carry")
 
-# A scan this short is inlined, which spares its gradient the copies into and out of a stack.
-_MOST_INLINED = 6
-
 
 def represent(
     pool: Pool,
@@ -29,7 +27,7 @@ def represent(
     step_size: ArrayLike,
 ) -> Float[Array, "queries ..."]:
     """r at the points that `pool` pools to, from r0 there and the `total` of `iterate`."""
-    return initial + pool(-step_size * total)
+    return initial - step_size * pool(total)
 
 
 def iterate(
@@ -43,6 +41,7 @@ def iterate(
     warm_start: ArrayLike | None = None,
     history: bool = False,
     remat: bool = False,
+    inline: bool = False,
 ) -> Float[Array, "..."]:
     """Runs `num_iters` functional updates on the context, and returns their total S.
 
@@ -58,6 +57,8 @@ def iterate(
         gradients. Training from there teaches the update to be stable past T.
       history: return S after 0, 1, ..., T iterations, along a new first axis.
       remat: recompute each iteration in the backward pass instead of storing it.
+      inline: compile each iteration on its own, which spares the gradient its copies into and out
+        of a stack. It suits training with a small T.
 
     Kernel regression by functional gradient descent:
 
@@ -75,11 +76,12 @@ def iterate(
         kept = jnp.broadcast_to(retention, total.shape) * total
         return kept + update(represent(pool, initial, total, step_size))
 
+    run = functools.partial(unroll, step, history=history, remat=remat, inline=inline)
     if warm_start is not None:
         start = jax.lax.stop_gradient(jax.lax.fori_loop(0, warm_start, lambda _, s: step(s), start))
     if warm_start is not None or num_iters == 0:
-        return unroll(step, start, num_iters, history=history, remat=remat)
-    totals = unroll(step, first, num_iters - 1, history=history, remat=remat)
+        return run(start, num_iters)
+    totals = run(first, num_iters - 1)
     return jnp.concatenate([start[None], totals]) if history else totals
 
 
@@ -90,6 +92,7 @@ def unroll(
     *,
     history: bool = False,
     remat: bool = False,
+    inline: bool = False,
 ) -> Carry:
     """Applies `step` `count` times in a scan. With `history`, stacks all count + 1 values."""
     if remat:
@@ -98,7 +101,7 @@ def unroll(
         lambda carry, _: (step(carry), carry if history else None),
         start,
         length=count,
-        unroll=count <= _MOST_INLINED and not remat,
+        unroll=inline,
     )
     if not history:
         return last

@@ -1,5 +1,6 @@
 """Kernels, and the linear operators that pool with them."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -70,7 +71,8 @@ def attention(
     return jnp.where(mask[None], jax.nn.softmax(jnp.where(mask[None], scores, MASKED_LOGIT)), 0)
 
 
-class MatrixPool(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class MatrixPool:
     """Pools every channel with one matrix, so it commutes with any linear map of the channels."""
 
     matrix: Float[Array, "queries context"]

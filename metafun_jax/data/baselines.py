@@ -1,13 +1,14 @@
 """Simple rules to score beside a model, so that users see whether meta-learning helped."""
 
 from collections.abc import Callable
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Shaped
 
 from metafun_jax.core import Categorical, Gaussian, Prediction, masked_mean, squared_distances
+from metafun_jax.core.context import class_means, zero_padding
 from metafun_jax.data.episode import Episode
 
 Baseline = Callable[[Episode], Prediction]
@@ -22,26 +23,28 @@ def for_classes(x_train: Shaped[np.ndarray, "rows ..."], unit: bool) -> dict[str
     With `unit`, features before and after, and centroids, have length 1, as suits embeddings.
     """
 
-    def flat(x: Array | np.ndarray) -> Array | np.ndarray:
-        x = x.reshape(len(x), -1).astype(np.float32)
+    def normalized(x: Any) -> Any:
         return x / (((x**2).sum(-1, keepdims=True)) ** 0.5 + 1e-12) if unit else x
 
-    mean = flat(x_train[:: len(x_train) // _MEAN_ROWS + 1]).mean(0, keepdims=True)
+    def rows(x: Any) -> Any:
+        return normalized(x.reshape(len(x), -1).astype(np.float32))
+
+    mean = rows(x_train[:: len(x_train) // _MEAN_ROWS + 1]).mean(0, keepdims=True)
+
+    def features(x: Array) -> Float[Array, "points width"]:
+        return normalized(rows(x) - mean)
 
     def on_features(rule: Callable[[Array, Array, Array], Array]) -> Baseline:
         def baseline(episode: Episode) -> Categorical:
             assert episode.class_mask is not None
-            real = episode.context_mask[:, None]
-            context = jnp.where(real, flat(flat(episode.x_context) - mean), 0)
-            one_hot = jax.nn.one_hot(episode.y_context, len(episode.class_mask)) * real
-            scores = rule(context, one_hot, jnp.asarray(flat(flat(episode.x_target) - mean)))
+            context = zero_padding(features(episode.x_context), episode.context_mask)
+            scores = rule(context, episode.context.one_hot(), features(episode.x_target))
             return Categorical.masked(scores, episode.class_mask)
 
         return baseline
 
     def nearest_centroid(x: Array, y: Array, targets: Array) -> Array:
-        centroids = y.T @ x / jnp.maximum(y.sum(0), 1)[:, None]
-        return -squared_distances(targets, jnp.asarray(flat(centroids)))
+        return -squared_distances(targets, normalized(class_means(x, y)))
 
     return {"nearest_centroid": on_features(nearest_centroid), "ridge": on_features(_ridge)}
 

@@ -14,6 +14,11 @@ class Size(int):
     """A number that stays one under `jax.jit` and `jax.vmap`."""
 
 
+def is_image(x_shape: tuple[int, ...]) -> bool:
+    """Whether an input of this shape is a grid, which a model will likely convolve."""
+    return len(x_shape) > 1
+
+
 class Episode(NamedTuple):
     """An episode, or a batch of them. `Context` describes the labels and the masks."""
 
@@ -36,6 +41,11 @@ class Episode(NamedTuple):
     @property
     def context(self) -> Context:
         return Context(self.x_context, self.y_context, self.context_mask, self.class_mask)
+
+    @property
+    def points(self) -> int:
+        """Of context and targets, padding included, in one episode."""
+        return self.context_mask.shape[-1] + self.target_mask.shape[-1]
 
     def cleaned(self) -> "Episode":
         """The same with zeros in the padding."""

@@ -42,7 +42,7 @@ class RowSampler(Sampler):
     """Looks up the inputs of a `picker`, whose episodes hold row numbers in their place."""
 
     picker: Sampler
-    x: Shaped[Array, "rows ..."]
+    x: Shaped[Any, "rows ..."]  # NumPy's until it is put on a device.
 
     def sample(self, key: PRNGKeyArray) -> Episode:
         return self._look_up(self.picker.sample(key))

@@ -20,6 +20,8 @@ from metafun_jax.layers.updates import Local, ResidualUpdate, Update
 
 Initial = Callable[[Array, PRNGKeyArray | None], Array]
 
+_MOST_INLINED = 6  # In training. Past this many iterations, compile time stays flat.
+
 
 class FunctionalEncoder(Learner):
     """Iterates a local `update` and a functional `pooling` from an `initial` representation.
@@ -99,6 +101,7 @@ class FunctionalEncoder(Learner):
             warm_start=warm_start,
             history=history,
             remat=self.remat,
+            inline=key is not None and num_iters <= _MOST_INLINED and not self.remat,
         )
         return (keys, context.mask), total
 

@@ -29,7 +29,7 @@ class Structure:
             if (rate := variable.get_metadata().get("decay"))
         }
 
-    def __call__(self, weights: Mapping[str, ArrayLike]) -> Model:
+    def __call__(self, weights: Mapping[str, ArrayLike | jax.ShapeDtypeStruct]) -> Model:
         return nnx.merge(
             self._graph, jax.tree.unflatten(self._tree, [weights[name] for name in self.shapes])
         )

@@ -17,10 +17,11 @@ from metafun_jax.models.build import ModelFactory
 from metafun_jax.runs.trained import TrainedRun
 from metafun_jax.training import sharding
 from metafun_jax.training.evaluation import Evaluation
-from metafun_jax.training.scoring import MODEL, Scores
+from metafun_jax.training.scoring import Scores
 from metafun_jax.training.summary import in_user_units
 
 STUDY = "study"  # The folder, in a run directory, of what studies keep there.
+_MODEL = "model"  # Its name among the rules in a file of scores.
 
 
 class Scored(NamedTuple):
@@ -65,15 +66,16 @@ def _compute(
     evaluation = Evaluation(workdir, options, model_factory, episode_fn)
     about = ({} if episode_fn else {"shots": str(evaluation.sizes.shots)}) | evaluation.facts
     say(f"Scoring {workdir} on {options.episodes:,} {options.split} episodes ({describe(about)})")
-    scorer = evaluation.scorer(baselines=not history, history=history)
-    scores = scorer(sharding.put(run.weights, sharding.replicated()))
+    scorer = evaluation.scorer(history=history)
+    scores = {_MODEL: scorer(sharding.put(run.weights, sharding.replicated()))}
+    scores |= {} if history else evaluation.baselines()
     arrays = {
         f"{rule}/{metric}": values
         for rule, each in scores.items()
         for metric, values in in_user_units(each, run.record.spec).items()
     }
-    if "task" in scores[MODEL]:
-        arrays["tasks"] = scores[MODEL]["task"]
+    if "task" in scores[_MODEL]:
+        arrays["tasks"] = scores[_MODEL]["task"]
     return arrays | {"about": np.array(json.dumps(about))}
 
 
@@ -95,4 +97,4 @@ def _unpack(arrays: dict[str, np.ndarray]) -> Scored:
         rule, _, metric = name.partition("/")
         if metric:
             rules.setdefault(rule, {})[metric] = values
-    return Scored(json.loads(str(arrays["about"])), rules.pop(MODEL), rules, arrays.get("tasks"))
+    return Scored(json.loads(str(arrays["about"])), rules.pop(_MODEL), rules, arrays.get("tasks"))

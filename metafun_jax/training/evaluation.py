@@ -18,7 +18,7 @@ from metafun_jax.models.build import ModelFactory
 from metafun_jax.runs.directory import Record
 from metafun_jax.runs.trained import TrainedRun, read_weights
 from metafun_jax.training import sharding
-from metafun_jax.training.scoring import MODEL, Scorer, Scores
+from metafun_jax.training.scoring import Scorer, Scores, score_baselines
 from metafun_jax.training.summary import paired_difference, summarise
 
 _TABLE_TARGETS = 1000
@@ -57,22 +57,25 @@ class Evaluation:
                 f"the {options.split} split has only {self.facts['ways']} classes; lower --ways"
             )
 
-    def scorer(self, *, baselines: bool = False, history: bool = False) -> Scorer:
+    def scorer(self, *, history: bool = False) -> Scorer:
         return Scorer(
             self.run.structure,
             self.sampler,
             self.options.split,
             self.options.episodes,
-            baselines=self.dataset.baselines if baselines else None,
             num_iters=self.options.num_iters,
             history=history,
         )
 
-    def scores(
-        self, scorer: Scorer, weights: Mapping[str, np.ndarray] | None = None
-    ) -> dict[str, Scores]:
+    def baselines(self) -> dict[str, Scores]:
+        options = self.options
+        return score_baselines(
+            self.dataset.baselines, self.sampler, options.split, options.episodes
+        )
+
+    def scores(self, scorer: Scorer, weights: Mapping[str, np.ndarray] | None = None) -> Scores:
         scores = scorer(sharding.put(weights or self.run.weights, sharding.replicated()))
-        if not all(np.isfinite(values).all() for values in scores[MODEL].values()):
+        if not all(np.isfinite(values).all() for values in scores.values()):
             raise MetaFunError(
                 "the model's predictions are not finite on these episodes; try fewer --num_iters "
                 "or sizes nearer those it was trained on"
@@ -92,12 +95,11 @@ def evaluate(
         raise MetaFunError(f"{', '.join(sorted(unknown))} is not an option of evaluate")
     evaluation = Evaluation(workdir, EvalConfig(**options), model_factory, episode_fn)
     run, config = evaluation.run, evaluation.options
-    scorer = evaluation.scorer(baselines=True)
-    others = evaluation.scores(scorer)
-    scores = others.pop(MODEL)
+    scorer = evaluation.scorer()
+    scores, others = evaluation.scores(scorer), evaluation.baselines()
     if run.record.spec.task == "classification" and config.checkpoint != "initial":
         initial, _ = read_weights(run.record, "initial")
-        others["starting_rule"] = evaluation.scores(scorer, initial)[MODEL]
+        others["starting_rule"] = evaluation.scores(scorer, initial)
 
     spec, sizes = run.record.spec, evaluation.sizes
     trained_iters = run.structure(run.weights).num_iters

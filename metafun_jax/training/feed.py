@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import ArrayLike, PRNGKeyArray
 
-from metafun_jax.data.episode import Episode
+from metafun_jax.data.episode import Episode, is_image
 from metafun_jax.data.samplers import HostSampler, RowSampler, Sampler, first_episodes
 from metafun_jax.errors import MetaFunError
 from metafun_jax.training import sharding
@@ -26,7 +26,7 @@ MAX_EPISODE_PIXELS = 2**24  # Each takes 256 bytes after the first convolution.
 class Feed:
     """Batch i is the episodes of the keys `keys_of(i)`, wherever they are sampled.
 
-    A compiled function takes an item of `inputs` and calls `episodes` on it.
+    A compiled function takes an item of `inputs` and calls `batch_of` on it.
     """
 
     def __init__(
@@ -55,11 +55,13 @@ class Feed:
                 ahead.extend(itertools.islice(pending, 1))
                 yield ahead.popleft().result()
 
-    def episodes(self, item: Sampler | Episode, index: ArrayLike) -> Episode:
-        if isinstance(item, Episode):
-            return item
-        keys = jax.lax.with_sharding_constraint(self._keys_of(index), sharding.by_episode())
-        return jax.lax.with_sharding_constraint(jax.vmap(item.sample)(keys), sharding.by_episode())
+
+def batch_of(item: Sampler | Episode, keys: PRNGKeyArray) -> Episode:
+    """The episodes of `keys`, which the host may have drawn already."""
+    if isinstance(item, Episode):
+        return item
+    keys = jax.lax.with_sharding_constraint(keys, sharding.by_episode())
+    return jax.lax.with_sharding_constraint(jax.vmap(item.sample)(keys), sharding.by_episode())
 
 
 def device_budget() -> float:
@@ -83,7 +85,7 @@ def episode_shapes(sampler: Sampler | HostSampler, batch_size: int = 1) -> Episo
             sampler,
         )
     count = sharding.padded_size(batch_size) // jax.device_count()
-    points = shapes.context_mask.size + shapes.target_mask.size
+    points, x_shape = shapes.points, shapes.x_context.shape[2:]
     pairs = points * (1 if shapes.class_mask is None else shapes.class_mask.size)
     if (
         count * (shapes.x_context.size + shapes.x_target.size) > MAX_INPUTS
@@ -93,10 +95,7 @@ def episode_shapes(sampler: Sampler | HostSampler, batch_size: int = 1) -> Episo
             f"a batch of {count:,} episodes of {points:,} points is too large for a device; lower "
             "--batch_size, --ways, --shots or --queries"
         )
-    if (
-        shapes.x_context.ndim > 3
-        and points * math.prod(shapes.x_context.shape[2:-1]) > MAX_EPISODE_PIXELS
-    ):
+    if is_image(x_shape) and points * math.prod(x_shape[:-1]) > MAX_EPISODE_PIXELS:
         raise MetaFunError(
             f"an episode of {points:,} images has more than {MAX_EPISODE_PIXELS:,} pixels; lower "
             "--image_size, --ways, --shots or --queries"

@@ -23,7 +23,7 @@ from metafun_jax.training import sharding
 from metafun_jax.training.evaluation import episode_sizes
 from metafun_jax.training.feed import episode_shapes
 from metafun_jax.training.reporting import Reporter
-from metafun_jax.training.scoring import MODEL, Scorer
+from metafun_jax.training.scoring import Scorer
 from metafun_jax.training.setup import read_data, starting_weights
 from metafun_jax.training.signals import stop_requests
 from metafun_jax.training.step import Stepper, TrainState
@@ -154,7 +154,7 @@ class Trainer:
             zero = sharding.put(np.float32(0), sharding.replicated())
             self.state = self.state._replace(loss_sum=zero)
         if self.validate:
-            scores = in_user_units(self.validate(self.state.kept)[MODEL], self.record.spec)
+            scores = in_user_units(self.validate(self.state.kept), self.record.spec)
             row |= {f"val_{name}": float(values.mean()) for name, values in scores.items()}
             name = main_metric(scores)
             score = float(merit(name, scores[name]).mean())

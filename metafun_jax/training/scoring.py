@@ -1,35 +1,33 @@
 """Scores of each of a fixed sequence of episodes."""
 
-import math
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from metafun_jax.core import Categorical, Prediction, masked_mean
 from metafun_jax.data.baselines import Baseline
 from metafun_jax.data.episode import Episode
-from metafun_jax.data.samplers import HostSampler, Sampler
+from metafun_jax.data.samplers import HostSampler, RowSampler, Sampler
+from metafun_jax.models.fronts import split_front
 from metafun_jax.models.weights import Structure, Weights
-from metafun_jax.training import sharding
-from metafun_jax.training.feed import Feed, episode_keys, episode_shapes
+from metafun_jax.training.feed import Feed, episode_shapes
+from metafun_jax.training.sweep import EpisodeSweep, RowSweep
 
 # Metric -> its value in each episode, in standardised units. "task" says whose episode it was.
 Scores = dict[str, np.ndarray]
-MODEL = "model"
 
-# The same for every run, whatever its seed, so that all are scored on the same episodes.
-_SPLIT_SEEDS = {"train": 9001, "val": 9002, "test": 9003, "all": 9004}
 _Z90 = statistics.NormalDist().inv_cdf(0.95)
 
 
 class Scorer:
-    """Scores a model, under the name MODEL, and any baselines on the first `episodes` of a split.
+    """Scores a model on the first `episodes` of a split.
 
-    With `history`, the model's scores have a second axis, for 0, 1, ..., T iterations.
+    With `history`, the scores have a second axis, for 0, 1, ..., T iterations. If the episodes hold
+    more points than their pool has rows, the model's front reads each row once, for all of them.
     """
 
     def __init__(
@@ -39,44 +37,60 @@ class Scorer:
         split: str,
         episodes: int,
         *,
-        baselines: Mapping[str, Baseline] | None = None,
         num_iters: int | None = None,
         history: bool = False,
     ):
-        self.episodes = episodes
-        self.batch_size = size = _batch_size(episode_shapes(sampler), episodes)
-        seed = _SPLIT_SEEDS[split]
-        self.feed = Feed(sampler, lambda i: episode_keys(jax.random.key(seed), i * size, size))
+        def encode(weights: Weights, x: Array) -> Array:
+            for layer in split_front(structure(weights))[0]:
+                x = layer(x)
+            return x
 
-        def score_one(weights: Weights, episode: Episode) -> dict[str, dict[str, Array]]:
+        def score(weights: Weights, episode: Episode) -> dict[str, Array]:
             model, episode = structure(weights), episode.cleaned()
+            if self._encoded is not None:
+                _, model = split_front(model)
             state = model.adapt(episode.context, num_iters=num_iters, history=history)
-            score: Callable = _score
-            if history:
-                score = jax.vmap(_score, (0, None))
-            scores = {
-                name: _score(rule(episode), episode) for name, rule in (baselines or {}).items()
-            }
-            scores[MODEL] = score(model.predict(state, episode.x_target), episode)
-            task = {} if episode.task is None else {"task": episode.task}
-            return {name: metrics | task for name, metrics in scores.items()}
+            prediction = model.predict(state, episode.x_target)
+            scores = jax.vmap(_score, (0, None)) if history else _score
+            return scores(prediction, episode) | _task(episode)
 
-        def score_batch(weights: Weights, item: Sampler | Episode, index: Array) -> dict:
-            return jax.vmap(score_one, (None, 0))(weights, self.feed.episodes(item, index))
+        self.sweep = EpisodeSweep(score, sampler, split, episodes)
+        self._encoded = None
+        if (
+            isinstance(sampler, RowSampler)
+            and len(sampler.x) < episodes * episode_shapes(sampler).points
+            and split_front(structure(structure.shapes))[0]
+        ):
+            self._picker, self._encoded = sampler.picker, RowSweep(encode, sampler.x)
+        else:
+            self._feed = Feed(sampler, self.sweep.keys)
 
-        self.score_batch = jax.jit(score_batch, out_shardings=sharding.replicated())
+    def feed(self, weights: Weights) -> Feed:
+        if self._encoded is None:
+            return self._feed
+        return Feed(RowSampler(self._picker, self._encoded(weights)), self.sweep.keys)
 
-    def __call__(self, weights: Weights) -> dict[str, Scores]:
+    def __call__(self, weights: Weights) -> Scores:
         """`weights` are replicated on the devices."""
-        indices = range(math.ceil(self.episodes / self.batch_size))
-        batches = [
-            self.score_batch(weights, item, np.int32(index))
-            for index, item in zip(indices, self.feed.inputs(indices), strict=True)
-        ]
-        return jax.tree.map(
-            lambda *parts: np.concatenate(parts)[: self.episodes].astype(np.float64),
-            *jax.device_get(batches),
-        )
+        return _doubles(self.sweep(weights, self.feed(weights)))
+
+
+def score_baselines(
+    baselines: Mapping[str, Baseline], sampler: Sampler | HostSampler, split: str, episodes: int
+) -> dict[str, Scores]:
+    """On the episodes that a `Scorer` has."""
+    if not baselines:
+        return {}
+
+    def score(_: Weights, episode: Episode) -> dict[str, dict[str, Array]]:
+        episode = episode.cleaned()
+        return {
+            name: _score(rule(episode), episode) | _task(episode)
+            for name, rule in baselines.items()
+        }
+
+    sweep = EpisodeSweep(score, sampler, split, episodes)
+    return _doubles(sweep({}, Feed(sampler, sweep.keys)))
 
 
 def _score(prediction: Prediction, episode: Episode) -> dict[str, Array]:
@@ -95,11 +109,9 @@ def _score(prediction: Prediction, episode: Episode) -> dict[str, Array]:
     return {name: masked_mean(values, episode.target_mask) for name, values in scores.items()}
 
 
-def _batch_size(shapes: Episode, episodes: int) -> int:
-    """Enough points to keep each device busy: on a CPU, few enough to stay near its cache."""
-    points = shapes.context_mask.size + shapes.target_mask.size
-    budget = 4096 if jax.default_backend() == "cpu" else 65_536
-    if shapes.x_context.ndim > 3:  # Images.
-        budget //= 16
-    per_device = max(budget // points, 1)
-    return sharding.padded_size(min(per_device * jax.device_count(), episodes))
+def _task(episode: Episode) -> dict[str, Array]:
+    return {} if episode.task is None else {"task": episode.task}
+
+
+def _doubles(scores: PyTree) -> PyTree:
+    return jax.tree.map(lambda values: values.astype(np.float64), scores)

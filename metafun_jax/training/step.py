@@ -11,11 +11,11 @@ import optax
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from metafun_jax.config import TrainingConfig
-from metafun_jax.data.episode import Episode
+from metafun_jax.data.episode import Episode, is_image
 from metafun_jax.data.samplers import HostSampler, Sampler
 from metafun_jax.models.weights import Structure, Weights
 from metafun_jax.training import sharding
-from metafun_jax.training.feed import Feed, episode_keys, episode_shapes
+from metafun_jax.training.feed import Feed, batch_of, episode_keys, episode_shapes
 from metafun_jax.training.optimizer import make_optimizer
 
 _EPISODE_STREAM, _NOISE_STREAM = 1, 2
@@ -48,11 +48,9 @@ class Stepper:
         self.structure, self.config = structure, config
         self.optimizer = make_optimizer(config, structure.decays, cycle_start)
         self.batch_size = sharding.padded_size(config.batch_size)
-        self.feed = Feed(
-            sampler, lambda step: episode_keys(self._key(_EPISODE_STREAM, step), 0, self.batch_size)
-        )
+        self.feed = Feed(sampler, self._episode_keys)
         # Many steps a dispatch are faster, but on CPU convolutions crawl inside a loop.
-        images = episode_shapes(sampler, config.batch_size).x_context.ndim > 3
+        images = is_image(episode_shapes(sampler).x_context.shape[2:])
         self.fused = not (self.feed.on_host or (images and jax.default_backend() == "cpu"))
         self.one_step, self.many_steps = (
             jax.jit(function, donate_argnums=0, out_shardings=sharding.replicated())
@@ -81,11 +79,14 @@ class Stepper:
             jax.random.fold_in(jax.random.key(self.config.seed), stream), step
         )
 
+    def _episode_keys(self, step: ArrayLike) -> PRNGKeyArray:
+        return episode_keys(self._key(_EPISODE_STREAM, step), 0, self.batch_size)
+
     def _steps(self, state: TrainState, item: Sampler, count: Int[Array, ""]) -> TrainState:
         return jax.lax.fori_loop(0, count, lambda _, state: self._step(state, item), state)
 
     def _step(self, state: TrainState, item: Sampler | Episode) -> TrainState:
-        episodes = self.feed.episodes(item, state.step)
+        episodes = batch_of(item, self._episode_keys(state.step))
         real = jnp.arange(self.batch_size) < self.config.batch_size
 
         def loss_of(params: Weights) -> Array:

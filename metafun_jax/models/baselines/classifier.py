@@ -70,9 +70,3 @@ def context_loss(logits: Float[Array, "points ways"], context: Context) -> Float
     """The mean cross-entropy that inner steps descend."""
     assert context.class_mask is not None
     return masked_mean(Categorical.masked(logits, context.class_mask).loss(context.y), context.mask)
-
-
-def class_means(
-    values: Float[Array, "points width"], one_hot: Float[Array, "points ways"]
-) -> Float[Array, "ways width"]:
-    return one_hot.T @ values / jnp.maximum(one_hot.sum(0), 1)[:, None]

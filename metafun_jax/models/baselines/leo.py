@@ -9,11 +9,12 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from metafun_jax.config.baselines import LEOConfig
 from metafun_jax.core import Categorical, Context, masked_mean
+from metafun_jax.core.context import class_means
 from metafun_jax.core.losses import orthogonality_penalty
 from metafun_jax.errors import MetaFunError
 from metafun_jax.layers import State
 from metafun_jax.layers.mlp import MLP, dense, split_key
-from metafun_jax.models.baselines.classifier import FeatureClassifier, class_means, context_loss
+from metafun_jax.models.baselines.classifier import FeatureClassifier, context_loss
 from metafun_jax.models.baselines.parts import descend
 
 MAX_CONTEXT = 4096  # The relation network reads every pair of points.

@@ -6,7 +6,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from metafun_jax.config.baselines import ProtoNetConfig
 from metafun_jax.core import Categorical, Context, squared_distances
-from metafun_jax.models.baselines.classifier import FeatureClassifier, class_means
+from metafun_jax.core.context import class_means
+from metafun_jax.models.baselines.classifier import FeatureClassifier
 from metafun_jax.models.baselines.parts import identity_layer
 
 _INITIAL_SCALE = 5.0
