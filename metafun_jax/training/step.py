@@ -96,6 +96,8 @@ class Stepper:
         params = {name: state.weights[name] for name in self.structure.trainable}
         with self._precision():
             loss, grads = jax.value_and_grad(loss_of)(params)
+        # Or XLA sums and transposes a gradient's parts again for each of the optimiser's uses.
+        grads = jax.lax.optimization_barrier(grads)
         updates, optimizer = self.optimizer.update(grads, state.optimizer, params)
         step = state.step + 1
         finite = jnp.isfinite(loss + optax.tree.norm(grads))
