@@ -1,5 +1,6 @@
 """The functional encoder: from a context to a function r(x)."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ from flax import nnx
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from metafun_jax.core import Context, Prediction, iterate, masked_mean
+from metafun_jax.core.pooling import MatrixPool
 from metafun_jax.errors import MetaFunError
 from metafun_jax.layers.initial import ZeroInitial
 from metafun_jax.layers.learner import Learner
@@ -16,7 +18,7 @@ from metafun_jax.layers.multiscale import RotaryPooling
 from metafun_jax.layers.pooling import Pooling
 from metafun_jax.layers.representation import Representation
 from metafun_jax.layers.residual import ResidualNetwork
-from metafun_jax.layers.updates import Local, ResidualUpdate, Update
+from metafun_jax.layers.updates import Local, RegressionUpdate, ResidualUpdate, Update
 
 Initial = Callable[[Array, PRNGKeyArray | None], Array]
 
@@ -91,18 +93,22 @@ class FunctionalEncoder(Learner):
             return -self.step_size[...] * pool(update)
 
         local = Local(context, density, effect, decode_context, context_loss)
-        total = iterate(
-            lambda r: self.update(r, local),
-            pool,
-            self._initial(context.x, context.class_mask is not None, key),
-            self.step_size[...],
-            num_iters,
+        initial = self._initial(context.x, context.class_mask is not None, key)
+        run = functools.partial(
+            iterate,
+            step_size=self.step_size[...],
+            num_iters=num_iters,
             retention=1.0 if self.retention is None else jax.nn.sigmoid(self.retention[...]),
             warm_start=warm_start,
             history=history,
             remat=self.remat,
             inline=key is not None and num_iters <= _MOST_INLINED and not self.remat,
         )
+        channels_alike = isinstance(pool, MatrixPool) and self.retention is None
+        if type(self.update) is RegressionUpdate and channels_alike and not history:
+            total = self.update.iterate_folded(run, pool, initial, local)
+        else:
+            total = run(lambda r: self.update(r, local), pool, initial)
         return (keys, context.mask), total
 
     def representation(

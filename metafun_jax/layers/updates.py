@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from metafun_jax.core import Categorical, Context, Prediction, masked_mean
+from metafun_jax.core import Categorical, Context, Pool, Prediction, masked_mean
 from metafun_jax.core.products import project
-from metafun_jax.layers.mlp import MLP, affine
+from metafun_jax.layers.mlp import MLP, Dense, affine
 from metafun_jax.layers.residual import ResidualNetwork
 
 
@@ -45,8 +45,35 @@ class RegressionUpdate(nnx.Module):
     def __call__(
         self, r: Float[Array, "#points channels"], local: Local
     ) -> Float[Array, "points channels"]:
-        side = jnp.concatenate([local.context.y, local.context.x, local.density], -1)
-        return _of_parts(self.mlp, r, side)
+        return _of_parts(self.mlp, r, self._side(local))
+
+    def iterate_folded(
+        self, run: Callable[..., Array], pool: Pool, initial: Array, local: Local
+    ) -> Float[Array, "points channels"]:
+        """What `run(update, pool, initial)` gives, for a layer less in each iteration.
+
+        The last layer, a pooling that treats all channels alike, and the next iteration's first
+        layer are linear in a row. So the hidden units are totalled, and the two layers are one.
+        """
+        first, *middle, last = self.mlp.layers
+        if 2 * last.out_features <= last.in_features:  # Through so few channels, two cost less.
+            return run(lambda r: self(r, local), pool, initial)
+        read, shift = _first_layer(first, last.out_features, self._side(local))
+        assert last.bias is not None
+        write = jnp.concatenate([last.kernel[...], last.bias[None]])
+        both = project(write, read)
+
+        def hidden_units(from_r: Array) -> Array:
+            hidden = self.mlp.activation(from_r + shift)
+            for layer in middle:
+                hidden = self.mlp.activation(layer(hidden))
+            return jnp.pad(hidden, ((0, 0), (0, 1)), constant_values=1)  # The bias's input.
+
+        total = run(hidden_units, lambda total: pool(project(total, both)), initial @ read)
+        return project(total, write)
+
+    def _side(self, local: Local) -> Float[Array, "points side"]:
+        return jnp.concatenate([local.context.y, local.context.x, local.density], -1)
 
 
 class ResidualUpdate(nnx.Module):
@@ -93,10 +120,15 @@ class ClassificationUpdate(nnx.Module):
 
 def _of_parts(mlp: MLP, main: Array, side: Array) -> Array:
     """mlp(concat(main, side)). Each part is multiplied before it is broadcast against the other."""
-    first = mlp.layers[0]
-    assert first.bias is not None
-    top, bottom = jnp.split(first.kernel[...], [main.shape[-1]])
-    return mlp.after_first(project(main, top) + affine(side, bottom, first.bias[...]))
+    matrix, shift = _first_layer(mlp.layers[0], main.shape[-1], side)
+    return mlp.after_first(project(main, matrix) + shift)
+
+
+def _first_layer(layer: Dense, main_dim: int, side: Array) -> tuple[Array, Array]:
+    """layer(concat(main, side)) as main @ matrix + shift."""
+    assert layer.bias is not None
+    top, bottom = jnp.split(layer.kernel[...], [main_dim])
+    return top, affine(side, bottom, layer.bias[...])
 
 
 class GradientUpdate(nnx.Module):
