@@ -27,6 +27,7 @@ COMMANDS = {
     "`eval`, 10,000 episodes: sinusoids": "eval --workdir=sinusoid",
     "`eval`, 10,000 episodes: the table": "eval --workdir=table",
     "`eval`, 10,000 episodes: the features": "eval --workdir=classes",
+    "`eval`, 10,000 episodes: the PNG files": "eval --workdir=images",
     "`iterations`, T up to 12: sinusoids": "iterations --workdir=sinusoid",
     "`predict`, 100 rows": "predict --workdir=table --context=few.csv --target=small.csv",
     "`predict`, a million rows of 10,000 tasks": (
@@ -39,6 +40,25 @@ COMMANDS = {
         "predict --workdir=classes --context=shots.npz --target=shots.npz"
     ),
 }
+MINUTE_STEPS = 25_000
+# `metafun`, which also writes down its time in compiled steps. The first call is compilation.
+STOPWATCH = """
+import pathlib, time
+from metafun_jax.cli import main, runtime
+runtime.prepare()
+import jax
+from metafun_jax.training.step import Stepper
+
+def timed(*arguments, advance=Stepper.advance):
+    started = time.perf_counter()
+    state = jax.block_until_ready(advance(*arguments))
+    times.append(time.perf_counter() - started)
+    return state
+
+times, Stepper.advance = [], timed
+main.main()
+pathlib.Path("stepping.txt").write_text(str(sum(times[1:])))
+"""
 
 
 def write_files() -> None:
@@ -65,11 +85,11 @@ def write_files() -> None:
         Image.fromarray(random.integers(0, 256, (64, 64, 3), np.uint8)).save(path)
 
 
-def run(arguments: list[str]) -> tuple[float, float]:
+def run(arguments: list[str], program: tuple = ("-m", "metafun_jax")) -> tuple[float, float]:
     """Seconds, and peak resident memory in GiB."""
     started = time.perf_counter()
     with tempfile.TemporaryFile("w+") as log:
-        command = [sys.executable, "-m", "metafun_jax", *arguments]
+        command = [sys.executable, *program, *arguments]
         _, status, usage = os.wait4(subprocess.Popen(command, stdout=log, stderr=log).pid, 0)
         if status:
             log.seek(0)
@@ -90,6 +110,14 @@ def main() -> None:
             if "1 step" in name:
                 shutil.rmtree(arguments[1].removeprefix("--workdir="))
             print(f"| {name} | {first:.1f} | {run(arguments)[0]:.1f} | {peak:.2f} |", flush=True)
+
+        print(f"\n`train`, {MINUTE_STEPS:,} steps on sinusoids:")
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(folder, "empty"))
+        for workdir in ("first", "second"):
+            arguments = ["train", f"--workdir={workdir}", f"--steps={MINUTE_STEPS}"]
+            seconds, _ = run(arguments, ("-c", STOPWATCH))
+            share = float(Path("stepping.txt").read_text()) / seconds
+            print(f"{workdir} run {seconds:.1f} s, {share:.0%} of it in the bare steps", flush=True)
 
 
 if __name__ == "__main__":
