@@ -8,6 +8,7 @@ import logging
 import os
 import platform
 import sys
+import warnings
 
 import platformdirs
 
@@ -30,6 +31,7 @@ def prepare() -> None:
     # reads or writes that failed beside it.
     for name in ("absl", "asyncio"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
+    warnings.filterwarnings("ignore", "coroutine .*_background_load")  # After a failed read.
     sys.unraisablehook = _ignore_late_writes
     keep_freed_memory()
     # Imports and tracing make many objects that live to the end. Scanning them costs a second.
