@@ -104,8 +104,8 @@ class FunctionalEncoder(Learner):
             remat=self.remat,
             inline=key is not None and num_iters <= _MOST_INLINED and not self.remat,
         )
-        channels_alike = isinstance(pool, MatrixPool) and self.retention is None
-        if type(self.update) is RegressionUpdate and channels_alike and not history:
+        may_fold = isinstance(pool, MatrixPool) and self.retention is None and not history
+        if may_fold and type(self.update) is RegressionUpdate and self.update.worth_folding:
             total = self.update.iterate_folded(run, pool, initial, local)
         else:
             total = run(lambda r: self.update(r, local), pool, initial)

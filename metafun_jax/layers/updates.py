@@ -47,6 +47,12 @@ class RegressionUpdate(nnx.Module):
     ) -> Float[Array, "points channels"]:
         return _of_parts(self.mlp, r, self._side(local))
 
+    @property
+    def worth_folding(self) -> bool:
+        """Through few channels, two layers cost less than their product."""
+        last = self.mlp.layers[-1]
+        return 2 * last.out_features > last.in_features
+
     def iterate_folded(
         self, run: Callable[..., Array], pool: Pool, initial: Array, local: Local
     ) -> Float[Array, "points channels"]:
@@ -56,8 +62,6 @@ class RegressionUpdate(nnx.Module):
         layer are linear in a row. So the hidden units are totalled, and the two layers are one.
         """
         first, *middle, last = self.mlp.layers
-        if 2 * last.out_features <= last.in_features:  # Through so few channels, two cost less.
-            return run(lambda r: self(r, local), pool, initial)
         read, shift = _first_layer(first, last.out_features, self._side(local))
         assert last.bias is not None
         write = jnp.concatenate([last.kernel[...], last.bias[None]])

@@ -14,7 +14,7 @@ from metafun_jax.data.episode import Episode
 from metafun_jax.data.samplers import HostSampler, RowSampler, Sampler
 from metafun_jax.models.fronts import split_front
 from metafun_jax.models.weights import Structure, Weights
-from metafun_jax.training.feed import Feed, episode_shapes
+from metafun_jax.training.feed import Feed
 from metafun_jax.training.sweep import EpisodeSweep, RowSweep
 
 # Metric -> its value in each episode, in standardised units. "task" says whose episode it was.
@@ -58,7 +58,7 @@ class Scorer:
         self._encoded = None
         if (
             isinstance(sampler, RowSampler)
-            and len(sampler.x) < episodes * episode_shapes(sampler).points
+            and len(sampler.x) < episodes * self.sweep.points
             and split_front(structure(structure.shapes))[0]
         ):
             self._picker, self._encoded = sampler.picker, RowSweep(encode, sampler.x)

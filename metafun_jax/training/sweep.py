@@ -28,8 +28,8 @@ class EpisodeSweep:
         count: int,
     ):
         shapes = episode_shapes(sampler)
-        self.count, self._seed = count, _SPLIT_SEEDS[split]
-        self.batch_size = _batch_size(count, shapes.points, shapes.x_context.shape[2:])
+        self.count, self.points, self._seed = count, shapes.points, _SPLIT_SEEDS[split]
+        self.batch_size = _batch_size(count, self.points, shapes.x_context.shape[2:])
 
         def run_batch(weights: Weights, item: Sampler | Episode, index: Array) -> PyTree:
             return jax.vmap(function, (None, 0))(weights, batch_of(item, self.keys(index)))
