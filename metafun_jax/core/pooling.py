@@ -13,6 +13,7 @@ from metafun_jax.core.context import masked_mean
 from metafun_jax.core.distributions import MASKED_LOGIT
 from metafun_jax.core.iteration import Pool
 from metafun_jax.core.products import mix
+from metafun_jax.errors import MetaFunError
 
 # A pooling matrix with more entries than this (64 MiB) is never held whole.
 MAX_MATRIX_SIZE = 2**24
@@ -89,6 +90,8 @@ def pool_with(matrix: Float[Array, "*heads queries context"], turns: Turns | Non
         return MatrixPool(matrix.reshape(matrix.shape[-2:]))
 
     def pool(values: Array) -> Array:
+        if turns is not None and values.ndim != 2:
+            raise MetaFunError("this pooling= turns channels, which is for regression, not classes")
         sliced = values.reshape(*values.shape[:-1], heads, values.shape[-1] // heads)
         sliced = jnp.moveaxis(sliced, -2, 0)
         if turns is None:

@@ -3,9 +3,12 @@
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
 from metafun_jax.core import Context, Gaussian, zero_padding
+from metafun_jax.core.checks import points_of
 from metafun_jax.data.scaling import Scaling
 
 
@@ -46,6 +49,25 @@ class Episode(NamedTuple):
     def points(self) -> int:
         """Of context and targets, padding included, in one episode."""
         return self.context_mask.shape[-1] + self.target_mask.shape[-1]
+
+    def completed(self) -> "Episode":
+        """The same with any missing masks: every point, and each class of the context, is real."""
+        x, y = self.x_context, self.y_context
+        labelled = self.class_mask is not None or (y.ndim < x.ndim and y.dtype.kind in "iub")
+        masks = {}
+        for side in ("context", "target"):
+            points = points_of(
+                getattr(self, f"x_{side}"), getattr(self, f"y_{side}"), side, labelled
+            )
+            if getattr(self, f"{side}_mask") is None:
+                masks[f"{side}_mask"] = jnp.ones(points, bool)
+        episode = self._replace(**masks)
+        if labelled and self.class_mask is None:
+            # Traced labels do not tell how many classes there are, but each has a point.
+            ways = y.shape[-1] if isinstance(y, jax.core.Tracer) else int(np.max(y)) + 1
+            present = zero_padding(jax.nn.one_hot(y, ways), episode.context_mask).any(-2)
+            episode = episode._replace(class_mask=present)
+        return episode
 
     def cleaned(self) -> "Episode":
         """The same with zeros in the padding."""

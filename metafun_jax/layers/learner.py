@@ -6,12 +6,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray, PyTree, Shaped
 
 from metafun_jax.core import Context, zero_padding
+from metafun_jax.core.checks import nan_unless, points_of, valid_labels
 from metafun_jax.errors import MetaFunError
 from metafun_jax.layers.mlp import split_key
+from metafun_jax.layers.module import Composite
 
 
 @jax.tree_util.register_dataclass
@@ -29,7 +30,7 @@ class State:
     history: bool = dataclasses.field(metadata={"static": True})
 
 
-class Learner(nnx.Module):
+class Learner(Composite):
     """A subclass writes `adapt_task` and `predict_task`, for one task whose padding is zero.
 
     It gets leading batch axes, safety from whatever the padding held, and the prediction after
@@ -71,6 +72,9 @@ class Learner(nnx.Module):
             context,
             key,
         )
+        if class_mask is not None:
+            valid = valid_labels(context.y, class_mask.shape[-1], "y_context").all(-1)
+            memory, adapted = nan_unless(valid, (memory, adapted))
         return State(memory, adapted, mask, history)
 
     def predict(
@@ -108,13 +112,7 @@ class Learner(nnx.Module):
     ) -> Any:
         """`adapt` and `predict` in one call. Classification needs `ways` or a `class_mask`."""
         x, y, x_target = jnp.asarray(x_context), jnp.asarray(y_context), jnp.asarray(x_target)
-        classes = ways is not None or class_mask is not None
-        points = y.shape if classes else y.shape[:-1]
-        if not points or x.shape[: len(points)] != points or x.ndim == len(points):
-            raise MetaFunError(
-                f"x_context {x.shape} and y_context {y.shape} do not match: x is (..., points, "
-                "inputs), and y is (..., points, outputs) or, with ways=, (..., points) labels"
-            )
+        points = points_of(x, y, "context", ways is not None or class_mask is not None)
         mask = jnp.ones(points, bool) if context_mask is None else jnp.asarray(context_mask, bool)
         if class_mask is not None:
             class_mask = jnp.asarray(class_mask, bool)

@@ -87,6 +87,8 @@ class SpherePooling(Pooling):
         A point of a small class mostly fits itself, and then stops pulling. So its similarity to
         itself is lowered towards that to its nearest neighbour. Even classes see no change.
         """
+        if context.class_mask is None:
+            raise MetaFunError("pooling=SpherePooling() is for classes, not regression")
 
         def weigh(block: Array) -> Weights:
             matrix = self.weigh(block, keys, context.mask).matrix

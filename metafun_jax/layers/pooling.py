@@ -9,9 +9,10 @@ from jaxtyping import Array, Bool, Float, PyTree
 from metafun_jax.core import Context, Pool, attention, se_kernel
 from metafun_jax.core.pooling import Weights, operator
 from metafun_jax.layers.mlp import MLP
+from metafun_jax.layers.module import Composite
 
 
-class Pooling(nnx.Module):
+class Pooling(Composite):
     """A subclass writes `weigh`, and may move work that is needed once into `embed` and `keys`."""
 
     heads: int = 1

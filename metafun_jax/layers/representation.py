@@ -12,7 +12,7 @@ from metafun_jax.core.pooling import MatrixPool
 from metafun_jax.core.products import project
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Representation:
     """r = initial + pool(change) at the points `x`. With no `pool`, `initial` is all of it."""
 

@@ -4,8 +4,8 @@ r is (points, channels) in regression and (points, ways, channels) in classifica
 iteration, an axis along which r0 does not vary has length 1. u always has the full shape.
 """
 
+import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,8 @@ from metafun_jax.layers.mlp import MLP, Dense, affine
 from metafun_jax.layers.residual import ResidualNetwork
 
 
-class Local(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Local:
     """What an update may read besides r. An encoder used alone has no `decode` and no `loss`."""
 
     context: Context
@@ -51,7 +52,7 @@ class RegressionUpdate(nnx.Module):
     def worth_folding(self) -> bool:
         """Through few channels, two layers cost less than their product."""
         last = self.mlp.layers[-1]
-        return 2 * last.out_features > last.in_features
+        return len(self.mlp.layers) > 1 and 2 * last.out_features > last.in_features
 
     def iterate_folded(
         self, run: Callable[..., Array], pool: Pool, initial: Array, local: Local
@@ -154,6 +155,7 @@ class DescentUpdate(nnx.Module):
     """
 
     lengths = tuple(30 * 0.5**halvings for halvings in range(7))
+    tolerance = 1e-5  # A smaller share of the loss is no gain over the shortest step.
 
     def __init__(self, hidden: list[int], *, rngs: nnx.Rngs):
         self.gate = MLP(4, [*hidden, 1], activation=jax.nn.silu, rngs=rngs)
@@ -177,4 +179,7 @@ class DescentUpdate(nnx.Module):
         lengths = jnp.array(self.lengths)
         trials = logits[None] + lengths[:, None, None] * local.effect(update)[None, ..., 0]
         fits = jnp.sum((weight * y)[None] * jax.nn.log_softmax(trials), (1, 2))
-        return jnp.max(lengths, where=fits == fits.max(), initial=0) * update
+        best = jnp.max(lengths, where=fits == fits.max(), initial=0)
+        # Near the optimum, rounding would choose a long step, which then amplifies the rounding.
+        settled = fits.max() <= fits[-1] * (1 - self.tolerance)
+        return jnp.where(settled, lengths[-1], best) * update

@@ -4,6 +4,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from metafun_jax.core import masked_mean
+from metafun_jax.core.checks import nan_unless, valid_labels
 from metafun_jax.data.episode import Episode
 from metafun_jax.errors import MetaFunError
 from metafun_jax.layers.learner import Learner, map_tasks
@@ -37,12 +38,17 @@ class Model(Learner):
     ) -> Float[Array, ""]:
         """The mean loss over any batch axes, plus the penalty. A `key` turns on training noise."""
         key, batch_key = split_key(key, 2)
+        episodes = episodes.completed().cleaned()
         losses = map_tasks(
             lambda episode, key: self.task_loss(episode._replace(batch_key=batch_key), key),
             episodes.context_mask.shape[:-1],
-            episodes.cleaned(),
+            episodes,
             key,
         )
         if losses.shape != episodes.context_mask.shape[:-1]:
             raise MetaFunError("task_loss must return one number for an episode")
+        if episodes.class_mask is not None:
+            for name in ("y_context", "y_target"):
+                valid = valid_labels(getattr(episodes, name), episodes.class_mask.shape[-1], name)
+                losses = nan_unless(valid.all(-1), losses)
         return losses.mean(where=episode_mask) + self.penalty()

@@ -12,6 +12,8 @@ from metafun_jax.layers.metric import Statistic
 from metafun_jax.layers.mlp import split_key
 from metafun_jax.models.base import Model
 
+_MOST_ROUNDING = 0.01  # Of a column's spread.
+
 
 class Wrapper(Model):
     """Leaves the number of iterations and the penalty to the model inside."""
@@ -53,7 +55,12 @@ class Scaled(Wrapper):
 
 
 def _scale(scaling: Statistic | None, values: Array) -> Array:
-    return values if scaling is None else Scaling(*scaling[...]).apply(values)
+    """A value so far from 0 that float32 has blurred it becomes NaN, and not a wrong answer."""
+    if scaling is None:
+        return values
+    shift, scale = scaling[...]
+    blurred = jnp.abs(values) * jnp.finfo(scale.dtype).eps / 2 > _MOST_ROUNDING * scale[None]
+    return jnp.where(blurred, jnp.nan, Scaling(shift, scale).apply(values))
 
 
 class WithBackbone(Wrapper):
