@@ -31,15 +31,15 @@ from metafun_jax.config.resolve import TRAIN_OPTIONS, Group, select
 from metafun_jax.config.studies import CompareConfig, SearchConfig, StudyConfig
 from metafun_jax.console import say
 from metafun_jax.errors import MetaFunError
-from metafun_jax.files import replacing
+from metafun_jax.files import local_path, replacing
 from metafun_jax.plots.sinusoid import plot_sinusoid
 from metafun_jax.plots.studies import plot_context_sizes
 from metafun_jax.predictor import load
 from metafun_jax.runs.directory import existing_record
 from metafun_jax.studies import plan
-from metafun_jax.studies.compare import compare, run_comparison, tabulate
+from metafun_jax.studies.compare import HEADER, compare, run_comparison, tabulate
 from metafun_jax.studies.jobs import run_entries
-from metafun_jax.studies.report import Report, markdown, with_interval
+from metafun_jax.studies.report import Report, check_report, markdown, with_interval
 from metafun_jax.studies.search import search
 
 HERE = Path(__file__).parent
@@ -129,6 +129,7 @@ def context(options: Flags) -> None:
     study, entries, shared = _reusing(options, "gp:rbf", {"models": "metafun,anp,cnp"} | sizes)
     if any(shots.low != shots.high for shots in study.eval_shots):
         raise MetaFunError("--eval_shots must be single sizes here, such as 5,10,20")
+    check_report(plan.folder(study), "context", HEADER, plan.input_files(shared), figure=True)
     outcomes = run_comparison(study, entries, shared)
     report = tabulate(study, outcomes)
     report.write(plan.folder(study), "context")
@@ -146,10 +147,12 @@ def tables(options: Flags) -> None:
             raise MetaFunError(f"--{name} takes one or more of {', '.join(known)}")
     for name in options.keys() & {"data", "model", "pooling", "shots", "eval_shots", "eval_ways"}:
         raise MetaFunError(f"each cell sets its own --{name}; remove it")
-    embeddings = Path(chosen.embeddings).expanduser()
+    embeddings = local_path(chosen.embeddings, "embeddings")
     for table in chosen.tables:
         if not (embeddings / table).is_dir():
             raise MetaFunError(f"{embeddings / table} does not exist; leave it out of --tables")
+    workdir = local_path(options["workdir"], "workdir")
+    check_report(workdir, "tables", "table,method,shots,accuracy,", ())
     cells = itertools.product(chosen.tables, chosen.methods, chosen.columns)
     rows = [_cell(embeddings, *cell, options) for cell in cells]
     sections = [
@@ -159,7 +162,7 @@ def tables(options: Flags) -> None:
     ]
     note = "Published figures are from the paper. MetaOptNet's come from a backbone of its own."
     report = Report(pd.DataFrame(rows), "\n\n".join([*sections, note]))
-    report.write(Path(options["workdir"]).expanduser(), "tables")
+    report.write(workdir, "tables")
     print(report.text)
 
 

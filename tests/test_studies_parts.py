@@ -16,7 +16,7 @@ from metafun_jax.config.options import option_types
 from metafun_jax.config.resolve import TRAIN_OPTIONS
 from metafun_jax.config.studies import CompareConfig, IterationsConfig, SearchConfig, StudyConfig
 from metafun_jax.core import iterate
-from metafun_jax.runs.directory import locked
+from metafun_jax.runs.lock import locked
 from metafun_jax.studies import jobs, plan, search
 from metafun_jax.studies.costs import count_flops
 from metafun_jax.studies.report import markdown, with_interval

@@ -1,7 +1,6 @@
 """Train several models over several seeds, and score all on the same episodes."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from metafun_jax.cli import flags
@@ -9,6 +8,7 @@ from metafun_jax.config.defaults import MODEL_CONFIGS
 from metafun_jax.config.resolve import TRAIN_OPTIONS, select
 from metafun_jax.config.studies import CompareConfig
 from metafun_jax.errors import MetaFunError
+from metafun_jax.files import local_path
 
 OPTIONS = (CompareConfig, *TRAIN_OPTIONS)
 
@@ -25,7 +25,7 @@ def read_entries(models: Sequence[str]) -> dict[str, dict[str, Any]]:
     """Each entry's options. A flag file's entry is named after the file."""
     entries: dict[str, dict[str, Any]] = {}
     for model in models:
-        path = Path(model).expanduser()
+        path = local_path(model, "models")
         if path.stem in entries:
             raise MetaFunError(f"--models has two entries named {path.stem!r}; rename or drop one")
         if model in MODEL_CONFIGS:

@@ -11,7 +11,7 @@ from metafun_jax.config import EvalConfig
 from metafun_jax.config.options import Options, option
 from metafun_jax.config.resolve import select
 
-_METRICS = ("accuracy", "mse", "rmse", "log_likelihood", "coverage_90")
+_METRICS = ("accuracy", "log_loss", "brier", "mse", "rmse", "log_likelihood", "coverage_90")
 
 
 @dataclasses.dataclass(frozen=True)

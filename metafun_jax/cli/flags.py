@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import re
 import textwrap
 import typing
 from collections.abc import Mapping, Sequence
@@ -11,6 +12,7 @@ from absl import flags
 
 from metafun_jax.config.options import Options, as_text, option_types
 from metafun_jax.errors import MetaFunError
+from metafun_jax.files import local_path
 
 Groups = Sequence[type[Options]]
 
@@ -24,6 +26,8 @@ def parse(groups: Groups, arguments: Sequence[str]) -> dict[str, Any]:
             if name not in values:
                 define = flags.DEFINE_boolean if kind is bool else flags.DEFINE_string
                 define(name, None, "", flag_values=values)
+    for path in re.findall(r"^--?flagfile[=\n](.*)", "\n".join(arguments), re.MULTILINE):
+        local_path(path, "flagfile")
     try:
         _, *stray = values(["metafun", *arguments])
     except flags.UnrecognizedFlagError as error:

@@ -1,14 +1,14 @@
 """Predict unlabelled targets from a labelled context, in the form the model was trained on."""
 
 import dataclasses
-from pathlib import Path
 from typing import Any
 
 from metafun_jax.cli.flags import require
-from metafun_jax.config.data import TABLE_SUFFIXES
+from metafun_jax.config.data import OUTPUT_SUFFIXES
 from metafun_jax.config.options import Options, option
 from metafun_jax.console import say
 from metafun_jax.errors import MetaFunError
+from metafun_jax.files import check_output, local_path
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,20 +29,20 @@ def run(options: dict[str, Any]) -> None:
     require(options, "workdir", "context", "target", "output")
     config = Predict(**options)
     context, target, output = (
-        Path(name).expanduser() for name in (config.context, config.target, config.output)
+        local_path(getattr(config, flag), flag) for flag in ("context", "target", "output")
     )
-    if output.suffix.lower() not in TABLE_SUFFIXES or not output.parent.is_dir():
+    if output.suffix.lower() not in OUTPUT_SUFFIXES or not output.parent.is_dir():
         raise MetaFunError(
             f"--output={output} must be a .csv, .tsv or .parquet in an existing folder"
         )
     for flag, path in (("context", context), ("target", target)):
         if not path.exists():
             raise MetaFunError(f"--{flag}={path} does not exist")
-        if output.exists() and output.samefile(path):
-            raise MetaFunError(f"--output would overwrite --{flag}; choose another file")
     from metafun_jax.predictor import files, load, tables
 
     predictor = load(config.workdir)
+    inputs = context, target, predictor.config.data.data
+    check_output(output, lambda path: files.is_prediction(path, predictor.spec), inputs)
     reader = tables if predictor.spec.format["kind"] == "table" else files
     count = reader.predict_files(predictor, context, target, output, config.num_iters)
     say(f"Wrote {count:,} predictions to {output}.")

@@ -1,19 +1,26 @@
 """Process-wide settings that suit a command, and that a library must not impose."""
 
 import atexit
+import contextlib
 import ctypes
 import dataclasses
 import gc
 import logging
 import os
 import platform
+import re
 import sys
 import warnings
+from pathlib import Path
+from typing import Any
 
 import platformdirs
 
 from metafun_jax.config.options import Options, option
 from metafun_jax.errors import MetaFunError
+
+_UNREADABLE = re.compile(r"Error reading persistent compilation cache entry for '([\w.-]+)'")
+_show_other_warning = warnings.showwarning
 
 
 def prepare() -> None:
@@ -32,11 +39,24 @@ def prepare() -> None:
     for name in ("absl", "asyncio"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
     warnings.filterwarnings("ignore", "coroutine .*_background_load")  # After a failed read.
+    warnings.showwarning = _show_warning
     sys.unraisablehook = _ignore_late_writes
     keep_freed_memory()
     # Imports and tracing make many objects that live to the end. Scanning them costs a second.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
+
+
+def _show_warning(message: Warning | str, *rest: Any, **options: Any) -> None:
+    """JAX never replaces a damaged entry of its cache. Once it is deleted, JAX writes it anew."""
+    if unreadable := _UNREADABLE.match(str(message)):
+        # The warning names the function but not the entry, so all of that function's go.
+        cache = Path(sys.modules["jax"].config.jax_compilation_cache_dir)
+        with contextlib.suppress(OSError):
+            for entry in cache.glob(f"{unreadable[1]}-*-cache"):
+                entry.unlink(missing_ok=True)
+            return
+    _show_other_warning(message, *rest, **options)
 
 
 def _ignore_late_writes(report: "sys.UnraisableHookArgs") -> None:
@@ -72,6 +92,8 @@ class Cluster(Options):
             raise MetaFunError("--num_processes needs --coordinator, and a --process_id below it")
         import jax
 
+        # It would catch SIGTERM, and tell only programs that ask it.
+        jax.config.update("jax_enable_preemption_service", False)
         if self.coordinator:
             jax.distributed.initialize(
                 self.coordinator,

@@ -12,7 +12,7 @@ OPTIONS = (*TRAIN_OPTIONS, Cluster)
 
 def run(options: dict[str, Any]) -> None:
     config = configure(**{k: v for k, v in options.items() if k not in option_types(Cluster)})
-    select(Cluster, options).join()
     from metafun_jax.training.loop import train
 
+    select(Cluster, options).join()
     train(config)

@@ -1,15 +1,21 @@
 """What to read, and how to cut it into episodes."""
 
 import dataclasses
-from pathlib import Path
 from typing import Literal
 
 from metafun_jax.config.options import Options, Range, option
 from metafun_jax.errors import MetaFunError
+from metafun_jax.files import local_path
 
 Task = Literal["regression", "classification"]
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".parquet")
+OUTPUT_SUFFIXES = (".csv", ".tsv", ".parquet")
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+TABLE_SUFFIXES = (
+    *OUTPUT_SUFFIXES,
+    *WORKBOOK_SUFFIXES,
+    *(text + packed for text in (".csv", ".tsv") for packed in (".gz", ".bz2", ".xz", ".zip")),
+)
 GP_KERNELS = ("rbf", "matern", "periodic")
 DATA_HELP = (
     "sinusoid, gp:rbf, gp:matern, gp:periodic, omniglot[:DIR], leo:DIR, tfds:NAME, or the path of "
@@ -35,14 +41,14 @@ class DataConfig(Options):
     )
     shots: Range = option(
         Range(1, 5),
-        "Context points per class, or per task in regression.",
+        "Context points per class. Per task in regression, and at natural --frequencies.",
         at_least=1,
         below=100_001,
         needs={"source": _BUILT_IN},
     )
     queries: Range = option(
         Range(15, 15),
-        "Target points per class, or per task in regression.",
+        "Target points, counted as --shots are.",
         at_least=1,
         below=100_001,
         needs={"source": _BUILT_IN},
@@ -65,7 +71,9 @@ class DataConfig(Options):
     split_seed: int | None = option(
         None, "Seed that splits data with no split of its own. Defaults to --seed.", at_least=0
     )
-    task_column: str = option("", "Column that says which task a row belongs to.", needs=_TABLE)
+    task_column: tuple[str, ...] = option(
+        (), "Column that says which task a row belongs to, or several that do.", needs=_TABLE
+    )
     x_columns: tuple[str, ...] = option(
         (), "Input columns. Defaults to those with no other role.", needs=_TABLE
     )
@@ -74,6 +82,12 @@ class DataConfig(Options):
     )
     y_columns: tuple[str, ...] = option((), "Columns to regress on.", needs=_REGRESSION_TABLE)
     label_column: str = option("", "Column of class labels.", needs=_TABLE)
+    frequencies: Literal["natural", "balanced"] | None = option(
+        None,
+        "Whether a task's rows are a sample, whose classes come at their natural frequencies, or "
+        "chosen examples. Defaults to natural with --task_column.",
+        needs={**_TABLE, "task": ("classification",)},
+    )
     split_column: str = option("", "Column that holds train, val or test.", needs=_TABLE)
     order_column: str = option(
         "", "Forecast: the context is this column's past.", needs=_REGRESSION_TABLE
@@ -103,6 +117,7 @@ class DataConfig(Options):
     def source(self) -> str:
         """The name of the reader that `data` calls for."""
         name, _, argument = self.data.partition(":")
+        local_path(argument, "data")
         if (
             self.data in ("sinusoid", "custom:regression", "custom:classification")
             or (name == "gp" and argument in GP_KERNELS)
@@ -110,12 +125,12 @@ class DataConfig(Options):
             or name == "omniglot"
         ):
             return name
-        path = Path(self.data).expanduser()
+        path = local_path(self.data, "data")
         if not self.data or not path.exists():
             raise MetaFunError(f"--data={self.data} does not exist; it takes {DATA_HELP}")
         if path.is_dir():
             return "features" if any(path.glob("*.npz")) else "images"
-        if path.suffix.lower() in TABLE_SUFFIXES:
+        if path.name.lower().endswith(TABLE_SUFFIXES):
             return "table"
         if path.suffix.lower() == ".npz":
             return "features"
@@ -135,6 +150,11 @@ class DataConfig(Options):
         return "classification"
 
     @property
+    def sampled(self) -> bool:
+        """Whether episodes are samples of a task's rows, at their classes' natural frequencies."""
+        return bool(self.task_column and self.label_column) and self.frequencies != "balanced"
+
+    @property
     def argument(self) -> str:
         """What follows the colon in `gp:rbf` or `leo:DIR`."""
         return self.data.partition(":")[2]
@@ -142,8 +162,8 @@ class DataConfig(Options):
     def absolute(self) -> "DataConfig":
         """The same with any path made absolute, so that it holds from another directory."""
         if self.source in ("table", "features", "images"):
-            return dataclasses.replace(self, data=str(Path(self.data).expanduser().resolve()))
+            return dataclasses.replace(self, data=str(local_path(self.data, "data").resolve()))
         if self.source in ("leo", "omniglot") and self.argument:
-            folder = Path(self.argument).expanduser().resolve()
+            folder = local_path(self.argument, "data").resolve()
             return dataclasses.replace(self, data=f"{self.source}:{folder}")
         return self

@@ -50,6 +50,9 @@ _OMNIGLOT = _IMAGES | {
     "eval_episodes": 500,
 }
 
+# For a table whose classes come at their natural frequencies. Episodes have all of a task's.
+SAMPLED = {"frequencies": "natural", "ways": 10_000, "shots": "2:128", "queries": 64}
+
 DATA_DEFAULTS: dict[tuple[str, Task], dict[str, Any]] = {
     ("sinusoid", "regression"): {
         "shots": "1:12",

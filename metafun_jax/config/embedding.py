@@ -25,6 +25,9 @@ class EmbedConfig(Options):
     )
     folder_labels: bool = option(True, "Take each image's folder, if it has one, as its class.")
     text_column: str = option("", "Column of texts. Defaults to the only one with no other role.")
+    prompt: str = option(
+        "", "Put before each text, such as 'query: ' for E5. Defaults to the encoder's own."
+    )
     label_column: str = option("", "Column of class labels, if there are any.")
     name_column: str = option("", "Column that names the rows. Defaults to their row numbers.")
     split_column: str = option("", "Column that holds train, val or test.")

@@ -3,16 +3,26 @@
 import dataclasses
 from typing import Any, Literal
 
-from metafun_jax.config.options import Options, option
+from metafun_jax.config.options import Options, option, why_idle
 from metafun_jax.errors import MetaFunError
 
 _WIDEST = 16_385
 _LINEAR_WEIGHTS = {"decoder": ("linear_weights",)}
+_PARAMETRIC = {"initial": ("parametric",)}
+_DECODED = {"decoder": ("residual", "conditioned", "hypernetwork")}
+_GATED = [{"update": ("descent", "neural")}, _PARAMETRIC]  # A classifier with an MLP in it.
 
 
 @dataclasses.dataclass(frozen=True)
 class ModelConfig(Options):
-    """The options of one model for one task."""
+    """The options of one model for one task. One that the model would ignore is refused."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for field in dataclasses.fields(self):
+            moved = getattr(self, field.name) != field.default
+            if moved and (reason := why_idle(field, vars(self))):
+                raise MetaFunError(f"--{field.name} {reason}; remove it")
 
     @classmethod
     def defaults(cls, source: str) -> dict[str, Any]:
@@ -49,6 +59,9 @@ class MetaFunConfig(ModelConfig):
 class RegressorConfig(MetaFunConfig):
     """MetaFun for regression."""
 
+    repr_dim: int = option(
+        64, "Channels R of the representation.", at_least=1, below=_WIDEST, needs=_DECODED
+    )
     update: Literal["residual", "neural", "gradient"] = option("residual", "Local update.")
     decoder: Literal["residual", "conditioned", "hypernetwork", "none"] = option(
         "residual", "Decoder."
@@ -57,7 +70,7 @@ class RegressorConfig(MetaFunConfig):
         4,
         "Heads of the multiscale pooling.",
         at_least=1,
-        needs={"pooling": ("multiscale",), "decoder": ("residual", "conditioned", "hypernetwork")},
+        needs={"pooling": ("multiscale",), **_DECODED},
     )
     damping: bool = option(True, "Keep only a learned share of earlier updates at each iteration.")
     warm_starts: float = option(
@@ -65,6 +78,7 @@ class RegressorConfig(MetaFunConfig):
         "With --anytime, the share of steps that begin after extra iterations.",
         at_least=0,
         below=1,
+        needs={"anytime": (True,)},
     )
     linear_trend: bool = option(
         True, "Learn one linear trend for all tasks, and adapt to the rest."
@@ -73,11 +87,18 @@ class RegressorConfig(MetaFunConfig):
         10.0,
         "Weight decay of the residual networks' weights on x, against overfitting to few tasks.",
         at_least=0,
+        needs=[{"update": ("residual",)}, {"decoder": ("residual",)}],
     )
     loss: Literal["gaussian", "mse"] = option(
         "gaussian", "Gaussian negative log-likelihood, or squared error with no uncertainty."
     )
-    min_std: float = option(0.002, "Floor of the predicted std, in scaled units.", above=0, below=1)
+    min_std: float = option(
+        0.002,
+        "Floor of the predicted std, in scaled units.",
+        above=0,
+        below=1,
+        needs={"loss": ("gaussian",)},
+    )
     context_loss: bool = option(False, "Add the loss on the context to that on the targets.")
 
     @classmethod
@@ -97,13 +118,17 @@ class ClassifierConfig(MetaFunConfig):
     repr_dim: int = option(
         64, "Channels R of the representation.", at_least=1, below=_WIDEST, needs=_LINEAR_WEIGHTS
     )
-    hidden_dim: int = option(16, "Hidden width H.", at_least=1, below=_WIDEST)
-    num_layers: int = option(1, "Hidden layers L of each MLP.", at_least=1, below=65)
+    hidden_dim: int = option(16, "Hidden width H.", at_least=1, below=_WIDEST, needs=_GATED)
+    num_layers: int = option(1, "Hidden layers L of each MLP.", at_least=1, below=65, needs=_GATED)
     update: Literal["descent", "neural", "gradient"] = option("descent", "Local update.")
     decoder: Literal["scaled", "linear_weights", "none"] = option("scaled", "Decoder.")
     metric: bool = option(True, "Compare features under a learned metric, not just normalised.")
     dropout: float = option(
-        0.0, "Dropout rate of the inputs.", at_least=0, below=1, needs=_LINEAR_WEIGHTS
+        0.0,
+        "Dropout rate of the inputs.",
+        at_least=0,
+        below=1,
+        needs=[_LINEAR_WEIGHTS, _PARAMETRIC],
     )
     label_smoothing: float = option(0.0, "Label smoothing.", at_least=0, below=1)
     orthogonality_weight: float = option(

@@ -5,8 +5,8 @@ import math
 import numbers
 import os
 import typing
-from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple, SupportsInt
 
 from metafun_jax.errors import MetaFunError
 
@@ -17,8 +17,14 @@ class Range(NamedTuple):
     low: int
     high: int
 
+    def at_most(self, most: SupportsInt) -> "Range":
+        return Range(min(self.low, int(most)), min(self.high, int(most)))
+
     def __str__(self) -> str:
         return str(self.low) if self.low == self.high else f"{self.low}:{self.high}"
+
+
+Condition = Mapping[str, tuple[Any, ...]]
 
 
 def option(
@@ -28,17 +34,36 @@ def option(
     at_least: float = -math.inf,
     above: float = -math.inf,
     below: float = 2**31,
-    needs: Mapping[str, tuple[Any, ...]] | None = None,
+    needs: Condition | Sequence[Condition] = ({},),
 ) -> Any:
     """A field of an `Options` dataclass.
 
     `needs` maps other options (or the data's "task" and "source") to the values under which this
-    one has an effect. Changing it under any other is an error.
+    one has an effect. Changing it under any other is an error. Of a list, any one is enough.
     """
     limits = {"at_least": at_least, "above": above, "below": below}
+    conditions = [needs] if isinstance(needs, Mapping) else needs
     return dataclasses.field(
-        default=default, metadata={"help": help, "limits": limits, "needs": needs or {}}
+        default=default, metadata={"help": help, "limits": limits, "needs": conditions}
     )
+
+
+def why_idle(field: dataclasses.Field, values: Mapping[str, Any]) -> str:
+    """Why an option has no effect beside these `values` of the others, or "" if it has one."""
+    unmet = [
+        next(
+            ((name, values[name], ok) for name, ok in each.items() if values[name] not in ok), None
+        )
+        for each in field.metadata["needs"]
+    ]
+    if not all(unmet):
+        return ""
+    found, wanted = [], []
+    for name, value, allowed in filter(None, unmet):
+        flag = "data" if name in ("task", "source") else name
+        found.append(f"--{flag}={as_text(values.get(flag, value))}")
+        wanted.append(f"{name} {' or '.join(map(as_text, allowed))}")
+    return f"has no effect with {' and '.join(found)} (it needs {', or '.join(wanted)})"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,17 +71,28 @@ class Options:
     """Converts each field to its declared type, from text too, and checks its limits."""
 
     def __post_init__(self) -> None:
-        kinds = option_types(type(self))
-        for field in dataclasses.fields(self):
-            value, kind = getattr(self, field.name), kinds[field.name]
-            if value is None and field.default is None:
-                continue
-            try:
-                converted = _convert(value, kind)
-            except (TypeError, ValueError):
-                raise MetaFunError(f"--{field.name}={value} is not {describe(kind)}") from None
-            _check_limits(field.name, converted, **field.metadata["limits"])
-            object.__setattr__(self, field.name, converted)
+        for name, value in typed(type(self), vars(self)).items():
+            object.__setattr__(self, name, value)
+
+
+def typed(group: type, options: Mapping[str, Any]) -> dict[str, Any]:
+    """A value for each field of `group`: that of `options`, converted, or else its default."""
+    kinds = option_types(group)
+    return {
+        field.name: _checked(field, kinds[field.name], options.get(field.name, field.default))
+        for field in dataclasses.fields(group)
+    }
+
+
+def _checked(field: dataclasses.Field, kind: Any, value: Any) -> Any:
+    if value is None and field.default is None:
+        return None
+    try:
+        converted = _convert(value, kind)
+    except (TypeError, ValueError):
+        raise MetaFunError(f"--{field.name}={value} is not {describe(kind)}") from None
+    _check_limits(field.name, converted, **field.metadata["limits"])
+    return converted
 
 
 def option_types(options: type) -> dict[str, Any]:

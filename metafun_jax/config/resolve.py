@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from metafun_jax.config.data import DataConfig, Task
-from metafun_jax.config.defaults import DATA_DEFAULTS, MODEL_CONFIGS, PRESETS
+from metafun_jax.config.defaults import DATA_DEFAULTS, MODEL_CONFIGS, PRESETS, SAMPLED
 from metafun_jax.config.metafun import ModelConfig
-from metafun_jax.config.options import Options, as_text, option, option_types
+from metafun_jax.config.options import Options, option, option_types, typed, why_idle
 from metafun_jax.config.training import TrainingConfig
 from metafun_jax.errors import MetaFunError
+from metafun_jax.files import local_path
 
 Group = TypeVar("Group", bound=Options)
 
@@ -72,7 +73,8 @@ def configure(**options: Any) -> Config:
     model = model_config(run.model, task)
     _check_names(options, model, f"--model={run.model} in {task}")
 
-    defaults = DATA_DEFAULTS.get((source, task), {}) | model.defaults(source) | _preset(run, task)
+    defaults = DATA_DEFAULTS.get((source, task), {}) | (SAMPLED if data.sampled else {})
+    defaults |= model.defaults(source) | _preset(run, task)
     if "shots" in options or "queries" in options:
         defaults.pop("max_points", None)  # It belongs to the default episode sizes.
     if data.split_seed is None:
@@ -80,15 +82,22 @@ def configure(**options: Any) -> Config:
     given = {name: value for name, value in options.items() if value is not None}
     given |= {"model": run.model, "data": data.data}
 
-    workdir = Path(run.workdir).expanduser().resolve()
+    local_path(given.get("init_from", ""), "init_from")
+    workdir = local_path(run.workdir, "workdir").resolve()
     config = Config.from_options(workdir, task, defaults | given)
-    _check_effect(config, Config.from_options(workdir, task, defaults | {"model": run.model}))
+    _check_effect(config, given, defaults)
     return config
 
 
 def select(group: type[Group], options: Mapping[str, Any]) -> Group:
-    """The dataclass `group`, from those of `options` that it has."""
-    return group(**{name: options[name] for name in option_types(group) if name in options})
+    """The dataclass `group`, from those of `options` that it has.
+
+    A preset or a stored run may hold options that its model ignores. These get their defaults.
+    """
+    values = typed(group, options)
+    if issubclass(group, ModelConfig):
+        values |= {f.name: f.default for f in dataclasses.fields(group) if why_idle(f, values)}
+    return group(**values)
 
 
 def model_config(name: str, task: Task) -> type[ModelConfig]:
@@ -120,16 +129,20 @@ def _check_names(options: Mapping[str, Any], model: type[ModelConfig], chosen: s
             raise MetaFunError(f"--{name} does not apply to {chosen}; remove it")
 
 
-def _check_effect(config: Config, defaults: Config) -> None:
-    """Refuses an option that was moved from its default to no effect."""
+def idle_options(config: Config) -> dict[str, str]:
+    """The options that have no effect in this run, each with the reason."""
     values = config.options() | {"task": config.task, "source": config.data.source}
-    unmoved = defaults.options()
-    for group in (config.data, config.training, config.model):
-        for field in dataclasses.fields(group):
-            for other, allowed in field.metadata["needs"].items():
-                if values[field.name] != unmoved[field.name] and values[other] not in allowed:
-                    cause = "data" if other in ("task", "source") else other
-                    raise MetaFunError(
-                        f"--{field.name} has no effect with --{cause}={as_text(values[cause])} "
-                        f"(it needs {other} {' or '.join(map(as_text, allowed))}); remove it"
-                    )
+    fields = (
+        f for g in (config.data, config.training, config.model) for f in dataclasses.fields(g)
+    )
+    return {field.name: reason for field in fields if (reason := why_idle(field, values))}
+
+
+def _check_effect(config: Config, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
+    """Refuses an option that was moved from its default to no effect."""
+    idle = idle_options(config)
+    for group in map(type, (config.data, config.training, config.model)):
+        unmoved = typed(group, defaults), typed(group, {})
+        for name, value in typed(group, given).items():
+            if name in idle and all(value != each[name] for each in unmoved):
+                raise MetaFunError(f"--{name} {idle[name]}; remove it")

@@ -27,7 +27,7 @@ class StudyConfig(Options):
         (), "Score at each of these. Defaults to the ways of training.", at_least=2
     )
     eval_queries: Range | None = option(None, "Targets per class or task in scoring.", at_least=1)
-    rank_by: Literal["accuracy", "log_likelihood", "mse"] | None = option(
+    rank_by: Literal["brier", "accuracy", "log_loss", "log_likelihood", "mse"] | None = option(
         None, "The metric. Defaults to the first of these that every model has."
     )
 

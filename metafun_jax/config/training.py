@@ -36,7 +36,10 @@ class TrainingConfig(Options):
     eval_every: int = option(250, "Steps between validations.", at_least=1)
     eval_episodes: int = option(512, "Episodes in a validation.", at_least=2)
     patience: int = option(
-        0, "Stop after this many validations with no new best. 0 never stops early.", at_least=0
+        0,
+        "Stop after this many validations with no new best. 0 never stops early.",
+        at_least=0,
+        needs={"train_on_val": (False,)},
     )
     checkpoint_every: int = option(1000, "Steps between checkpoints.", at_least=1)
     init_from: str = option("", "Fine-tune: start from this run's weights and preprocessing.")

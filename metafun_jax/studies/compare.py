@@ -16,14 +16,22 @@ from metafun_jax.errors import MetaFunError
 from metafun_jax.files import replacing
 from metafun_jax.plots.studies import plot_comparison
 from metafun_jax.studies.jobs import Outcome, run_entries
-from metafun_jax.studies.plan import Flags, common_episodes, folder, plan, separate
-from metafun_jax.studies.report import Report, interval_note, markdown, number, with_interval
+from metafun_jax.studies.plan import Flags, common_episodes, folder, input_files, plan, separate
+from metafun_jax.studies.report import (
+    Report,
+    check_report,
+    interval_note,
+    markdown,
+    number,
+    with_interval,
+)
 from metafun_jax.studies.scores import describe
 from metafun_jax.studies.statistics import Estimate, common_metric, over_seeds, paired
 from metafun_jax.training.scoring import Scores
 
 Outcomes = Mapping[str, Sequence[Outcome]]
-_METRICS = ("accuracy", "log_likelihood", "mse", "coverage_90")
+HEADER = "entry,trained,metric,score,"
+_METRICS = ("accuracy", "log_loss", "brier", "log_likelihood", "mse", "coverage_90")
 
 
 def compare(
@@ -47,9 +55,10 @@ def compare(
     if "model" in shared:
         raise MetaFunError(f"a comparison takes a list of entries: use --models={shared['model']}")
     entries = {name: {"model": name} for name in study.models or _models_for(shared)}
-    outcomes = run_comparison(
-        study, models if isinstance(models, Mapping) and models else entries, shared
-    )
+    chosen = models if isinstance(models, Mapping) and models else entries
+    inputs = input_files(shared, *chosen.values())
+    check_report(folder(study), "compare", HEADER, inputs, figure=True)
+    outcomes = run_comparison(study, chosen, shared)
     report = tabulate(study, outcomes)
     report.write(folder(study), "compare")
     curves = {

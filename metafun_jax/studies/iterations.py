@@ -21,8 +21,15 @@ from metafun_jax.runs.directory import RECORD
 from metafun_jax.runs.trained import TrainedRun
 from metafun_jax.studies.costs import Cost, measure_costs
 from metafun_jax.studies.jobs import Job, Outcome, run_entries
-from metafun_jax.studies.plan import Flags, common_episodes, folder, plan, separate
-from metafun_jax.studies.report import Report, interval_note, markdown, number, with_interval
+from metafun_jax.studies.plan import Flags, common_episodes, folder, input_files, plan, separate
+from metafun_jax.studies.report import (
+    Report,
+    check_report,
+    interval_note,
+    markdown,
+    number,
+    with_interval,
+)
 from metafun_jax.studies.scores import describe, score
 from metafun_jax.studies.statistics import common_metric, over_seeds, smallest_as_good
 from metafun_jax.training.evaluation import Evaluation
@@ -46,6 +53,8 @@ def iterations(workdir: str | os.PathLike[str], **options: Any) -> Report:
     are the flags of `metafun iterations`, and any `model_factory` or `episode_fn`.
     """
     study, flags = separate(IterationsConfig, options | {"workdir": workdir})
+    header = "trained_iters,loss,num_iters,metric,"
+    check_report(folder(study), "iterations", header, input_files(flags), figure=True)
     sweep = bool(study.counts or study.seeds)
     if not sweep:
         study, flags = _as_in_eval(study, flags)

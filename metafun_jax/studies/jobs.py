@@ -14,7 +14,8 @@ from metafun_jax.data.custom import EpisodeFunction
 from metafun_jax.errors import Diverged, Interrupted, RunBusy
 from metafun_jax.files import write_text
 from metafun_jax.models.build import ModelFactory
-from metafun_jax.runs.directory import existing_record, locked
+from metafun_jax.runs.directory import existing_record
+from metafun_jax.runs.lock import locked
 from metafun_jax.runs.trained import TrainedRun
 from metafun_jax.studies.scores import STUDY, Scored, score
 from metafun_jax.training.loop import train

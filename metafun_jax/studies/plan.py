@@ -2,17 +2,26 @@
 
 import dataclasses
 import itertools
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from metafun_jax.config import Config, DataConfig, EvalConfig, configure
+from metafun_jax.config import (
+    Config,
+    DataConfig,
+    EvalConfig,
+    ModelConfig,
+    TrainingConfig,
+    configure,
+)
 from metafun_jax.config.defaults import MODEL_CONFIGS
 from metafun_jax.config.options import as_text, option_types
-from metafun_jax.config.resolve import RunConfig, model_config, select
+from metafun_jax.config.resolve import RunConfig, idle_options, model_config, select
 from metafun_jax.config.studies import StudyConfig
 from metafun_jax.console import say, some
 from metafun_jax.errors import MetaFunError
+from metafun_jax.files import local_path
 from metafun_jax.runs.directory import RECORD
 from metafun_jax.studies.jobs import Job
 
@@ -38,7 +47,13 @@ def separate(kind: type[Study], options: Flags) -> tuple[Study, dict[str, Any]]:
 
 
 def folder(study: StudyConfig) -> Path:
-    return Path(study.workdir).expanduser().resolve()
+    return local_path(study.workdir, "workdir").resolve()
+
+
+def input_files(*flags: Flags) -> list[str]:
+    """The files that these flags name."""
+    given = (each.get(name) for each in flags for name in ("data", "space"))
+    return [os.path.expanduser(path) for path in given if path]
 
 
 def check_trains(study: StudyConfig) -> None:
@@ -86,22 +101,24 @@ def applicable(own: Flags, extra: Flags) -> dict[str, Any]:
     both = {**own, **extra}
     name = select(RunConfig, both).model
     model = model_config(name, select(DataConfig, both).task)
-    needs = {field.name: field.metadata["needs"] for field in dataclasses.fields(model)}
     every = (config for tasks in MODEL_CONFIGS.values() for config in tasks.values())
-    foreign = {field.name for config in every for field in dataclasses.fields(config)} - set(needs)
+    foreign = {flag for config in every for flag in option_types(config)} - set(option_types(model))
     if name != "metafun":
         foreign.add("preset")
     kept = {flag: value for flag, value in extra.items() if flag not in foreign}
 
-    sure = {flag: value for flag, value in kept.items() if not needs.get(flag)}
-    config = make_job(Path(), {**own, **sure}).config
-    values = config.options() | kept | {"task": config.task, "source": config.data.source}
-    values |= vars(select(model, values))
+    conditional = {flag for flag in kept if conditions(model, flag)}
+    sure = {flag: value for flag, value in kept.items() if flag not in conditional}
+    idle = idle_options(make_job(Path(), {**own, **sure}).config)
     return {
-        flag: value
-        for flag, value in kept.items()
-        if all(values[other] in allowed for other, allowed in needs.get(flag, {}).items())
+        flag: value for flag, value in kept.items() if flag not in conditional or flag not in idle
     }
+
+
+def conditions(model: type[ModelConfig], flag: str) -> list[str]:
+    """The options that decide whether an option of the model or of training has an effect."""
+    fields = (field for group in (model, TrainingConfig) for field in dataclasses.fields(group))
+    return [name for f in fields if f.name == flag for each in f.metadata["needs"] for name in each]
 
 
 def common_episodes(study: StudyConfig, configs: Sequence[Config]) -> list[EvalConfig]:
@@ -125,12 +142,14 @@ def common_episodes(study: StudyConfig, configs: Sequence[Config]) -> list[EvalC
         raise MetaFunError("--eval_ways has no effect in regression; remove it")
     if any(shots.low < 1 for shots in study.eval_shots):
         raise MetaFunError(f"--eval_shots={as_text(study.eval_shots)} must be at least 1")
-    if study.rank_by and (study.rank_by == "accuracy") != (configs[0].task == "classification"):
+    if study.rank_by and (study.rank_by in ("accuracy", "log_loss", "brier")) != (
+        configs[0].task == "classification"
+    ):
         raise MetaFunError(f"--rank_by={study.rank_by} is not one of {configs[0].task}; remove it")
     sizes = {name: getattr(first, name) for name in SIZES if name in differing}
     if "max_points" in differing:
         sizes["shots"] = first.shots  # Naming any size lifts the limit for all.
-    if (first.source, configs[0].task) == ("table", "regression"):
+    if first.sampled or (first.source, configs[0].task) == ("table", "regression"):
         sizes.pop("queries", None)  # A table's tasks are scored on all their other rows.
     return [
         EvalConfig(

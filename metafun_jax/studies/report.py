@@ -9,7 +9,7 @@ from pathlib import Path
 import pandas as pd
 
 from metafun_jax.data.tables.writing import write_table
-from metafun_jax.files import write_text
+from metafun_jax.files import check_output, head, write_text
 
 # An underscore inside a word is plain text already.
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])")
@@ -25,6 +25,19 @@ class Report:
     def write(self, folder: Path, name: str) -> None:
         write_table(self.table, folder / f"{name}.csv")
         write_text(folder / f"{name}.md", self.text + "\n")
+
+
+def check_report(
+    folder: Path, name: str, header: str, inputs: Sequence[str], *, figure: bool = False
+) -> None:
+    """A study may replace a table that starts with its `header`, and the files made from it."""
+    table = folder / f"{name}.csv"
+    check_output(table, lambda path: head(path).replace('"', "").startswith(header), inputs)
+    marks = {".md": " |\n| ---"} | ({".png": "Matplotlib"} if figure else {})
+    for suffix, mark in marks.items():
+        check_output(
+            folder / f"{name}{suffix}", lambda p, mark=mark: table.exists() and mark in head(p)
+        )
 
 
 def plain(text: object) -> str:

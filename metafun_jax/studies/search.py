@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
@@ -16,12 +17,12 @@ from metafun_jax.config import Config, EvalConfig
 from metafun_jax.config.options import as_text
 from metafun_jax.config.studies import SearchConfig
 from metafun_jax.errors import MetaFunError
-from metafun_jax.files import write_text
+from metafun_jax.files import check_output, head, local_path, write_text
 from metafun_jax.studies import plan
-from metafun_jax.studies.compare import run_comparison, tabulate
+from metafun_jax.studies.compare import HEADER, run_comparison, tabulate
 from metafun_jax.studies.jobs import Runner, share
 from metafun_jax.studies.plan import Flags
-from metafun_jax.studies.report import Report, markdown, number
+from metafun_jax.studies.report import Report, check_report, markdown, number
 from metafun_jax.studies.space import Space, default_space, option_kinds, read_space
 from metafun_jax.studies.statistics import common_metric
 from metafun_jax.training.summary import merit
@@ -53,13 +54,19 @@ def search(workdir: str | os.PathLike[str], **options: Any) -> SearchReport:
     study, flags = plan.separate(SearchConfig, options | {"workdir": workdir})
     plan.check_trains(study)
     root = plan.folder(study)
+    inputs = plan.input_files(options)
+    check_report(root, "trials", "trial,metric,val_score,best_step,", inputs)
+    check_report(root, "search", HEADER, inputs)
+    check_output(
+        root / "best.flags", lambda path: re.match(r"# Trial \d+ of \d+", head(path)), inputs
+    )
     config = plan.make_job(root, flags).config
     if config.data.train_on_val or study.split != "test":
         raise MetaFunError(
             "a search judges on val and reports on test; remove --train_on_val or --split"
         )
     if study.space:
-        space = read_space(Path(study.space).expanduser(), flags, config)
+        space = read_space(local_path(study.space, "space"), flags, config)
     else:
         space = default_space(flags, config)
     study = _with_fixed_sizes(study, config, space)
@@ -75,7 +82,7 @@ def search(workdir: str | os.PathLike[str], **options: Any) -> SearchReport:
     steps = max(trial.best_step, 1)
     best = {"split_seed": 0, **trial.flags, "data": config.data.data}
     best |= {"steps": steps, "train_on_val": True}
-    best.pop("seed", None)
+    best = {name: value for name, value in best.items() if name not in ("seed", "patience")}
     written = {name: value for name, value in best.items() if name not in plan.HOOKS}
     Report(table, markdown([_shown(row) for row in table.to_dict("records")])).write(root, "trials")
     write_text(root / "best.flags", _flag_file(written, f"Trial {winner} of {len(trials)}."))

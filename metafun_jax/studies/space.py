@@ -1,6 +1,5 @@
 """Search spaces. One maps each option to a list of choices, or to {"low", "high", "log"}."""
 
-import dataclasses
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 from metafun_jax.config import Config, DataConfig, TrainingConfig
 from metafun_jax.config.options import option_types
 from metafun_jax.errors import MetaFunError
-from metafun_jax.studies.plan import FREE_DATA_OPTIONS, Flags, applicable, make_job
+from metafun_jax.studies.plan import FREE_DATA_OPTIONS, Flags, applicable, conditions, make_job
 
 Space = Mapping[str, Any]
 
@@ -58,7 +57,6 @@ def read_space(path: Path, flags: Flags, config: Config) -> Space:
     if not isinstance(space, dict) or not space:
         raise MetaFunError(f'--space={path} must be an object such as {{"num_iters": [2, 4]}}')
     kinds = option_kinds(config)
-    needs = {field.name: field.metadata["needs"] for field in dataclasses.fields(config.model)}
     for name, values in space.items():
         try:
             if name not in kinds:
@@ -68,8 +66,8 @@ def read_space(path: Path, flags: Flags, config: Config) -> Space:
                 make_job(Path(), {**flags, **applicable(flags, {name: value})})
             # Only another option of the space could bring an idle one into play.
             idle = not applicable(flags, {name: value})
-            if idle and space.keys().isdisjoint(needs[name]):
-                raise MetaFunError(f"it has no effect with this --{' or --'.join(needs[name])}")
+            if idle and space.keys().isdisjoint(needs := conditions(type(config.model), name)):
+                raise MetaFunError(f"it has no effect with this --{' or --'.join(needs)}")
         except MetaFunError as error:
             raise MetaFunError(f"{name!r} in --space={path}: {error}") from None
     return space
