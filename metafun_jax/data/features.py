@@ -92,7 +92,7 @@ def check_against(spec: Spec, features: Features) -> None:
     if encoder and features.encoder and features.encoder != encoder:
         raise MetaFunError(
             f"{features.path} was made by {features.encoder}, but the model reads features of "
-            f"{encoder}; embed it again with --encoder={encoder}"
+            f"{encoder}; embed all files in the same way, and train again if need be"
         )
 
 

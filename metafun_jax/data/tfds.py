@@ -1,5 +1,6 @@
 """Prepared tensorflow-datasets, of images or of features. TensorFlow is not needed."""
 
+import io
 import threading
 from typing import Any
 
@@ -12,7 +13,7 @@ from metafun_jax.console import say, some
 from metafun_jax.data.classes import class_dataset
 from metafun_jax.data.dataset import Dataset, Spec
 from metafun_jax.data.features import Features, checked, feature_dataset
-from metafun_jax.data.images.pixels import MAX_BYTES, read_images, to_image
+from metafun_jax.data.images.pixels import MAX_BYTES, open_image, read_images
 from metafun_jax.data.splits import SPLIT_NAMES
 from metafun_jax.errors import MetaFunError
 
@@ -21,11 +22,17 @@ try:
 except ImportError:
     raise MetaFunError("--data=tfds:NAME needs its extra: pip install '.[tfds]'") from None
 
+_PREPARE = "prepare it with `tfds build {} --file_format=array_record`"
+
 
 def load(config: DataConfig, spec: Spec | None) -> Dataset:
     """TFDS's own splits share their classes, so they are pooled and split again by class."""
-    info, source = _open(config)
+    builder = _builder(config)
+    info = builder.info
     x_key, y_key = _keys(info, config.data)
+    images = isinstance(info.features[x_key], tfds.features.Image)
+    # TFDS would ignore a file's mode, and so misread palettes, CMYK and single bits.
+    source = _examples(builder, config, {x_key: tfds.decode.SkipDecoding()} if images else None)
     numbers, lock = np.empty(len(source), int), threading.Lock()
 
     def read(index: int) -> Any:
@@ -35,9 +42,8 @@ def load(config: DataConfig, spec: Spec | None) -> Dataset:
         return example[x_key]
 
     def read_image(index: int, side: int) -> Image.Image:
-        return to_image(read(index), f"image {index} of {config.data}", side)
+        return open_image(io.BytesIO(read(index)), f"image {index} of {config.data}", side)
 
-    images = isinstance(info.features[x_key], tfds.features.Image)
     if images:
         x, spec = read_images(read_image, len(source), config, spec)
     else:
@@ -52,24 +58,27 @@ def load(config: DataConfig, spec: Spec | None) -> Dataset:
     return feature_dataset({None: checked(Features(config.data, x, labels))}, config, spec)
 
 
-def _open(config: DataConfig) -> tuple[Any, Any]:
-    """The data set's info and its examples. It only reads files, and downloads nothing."""
-    name = config.argument
-    prepare = f"prepare it with `tfds build {name} --file_format=array_record`"
+def _builder(config: DataConfig) -> Any:
+    """It only reads files, and downloads nothing."""
     try:
-        builder = tfds.core.read_only_builder.builder_from_files(name)
+        return tfds.core.read_only_builder.builder_from_files(config.argument)
     except (tfds.core.DatasetNotFoundError, ValueError):
         raise MetaFunError(
-            f"{config.data} is not in $TFDS_DATA_DIR (by default ~/tensorflow_datasets); {prepare}"
+            f"{config.data} is not in $TFDS_DATA_DIR (by default ~/tensorflow_datasets); "
+            + _PREPARE.format(config.argument)
         ) from None
+
+
+def _examples(builder: Any, config: DataConfig, decoders: dict[str, Any] | None) -> Any:
     # Others can repeat these examples, as Omniglot's small1 and small2 do.
     splits = sorted(split for split in builder.info.splits if split in SPLIT_NAMES)
     if splits and (others := sorted(set(builder.info.splits) - set(splits))):
         say(f"Left out of {config.data}, as not train, validation or test: {some(others)}")
     try:
-        return builder.info, builder.as_data_source("+".join(splits) or "all")
+        return builder.as_data_source("+".join(splits) or "all", decoders=decoders)
     except (NotImplementedError, ValueError) as error:
         cause = str(error).partition("\n")[0].removesuffix(" Possible root causes:")
+        prepare = _PREPARE.format(config.argument)
         raise MetaFunError(f"{config.data} cannot be read ({cause}); {prepare}") from None
 
 

@@ -14,7 +14,7 @@ from metafun_jax.data.tables import rows
 from metafun_jax.data.tables.cells import Table
 from metafun_jax.data.tables.reading import find_column, read_table
 from metafun_jax.errors import MetaFunError
-from metafun_jax.files import replacing
+from metafun_jax.files import check_output, local_path, replacing
 
 _TABLE_OPTIONS = ("text_column", "label_column", "name_column", "split_column")
 _FOLDER_OPTIONS = ("image_size", "folder_labels")
@@ -29,14 +29,14 @@ class _Items(NamedTuple):
 
 def embed(config: EmbedConfig) -> Features:
     """Writes `config.output`, and returns what it holds."""
-    data, output = Path(config.data).expanduser(), Path(config.output).expanduser()
+    data, output = local_path(config.data, "data"), local_path(config.output, "output")
+    local_path(config.encoder, "encoder")
     if output.suffix.lower() != ".npz" or not output.parent.is_dir():
         raise MetaFunError(f"--output={output} must be an .npz file in an existing folder")
-    if output.exists():
-        raise MetaFunError(f"--output={output} already exists; delete it or choose another")
+    check_output(output)
     if not data.exists():
         raise MetaFunError(f"--data={data} does not exist")
-    for name in _TABLE_OPTIONS if data.is_dir() else _FOLDER_OPTIONS:
+    for name in (*_TABLE_OPTIONS, "prompt") if data.is_dir() else _FOLDER_OPTIONS:
         if getattr(config, name) != getattr(EmbedConfig, name):
             raise MetaFunError(f"--{name} has no effect with --data={data}; remove it")
     items = _images(data, config) if data.is_dir() else _texts(data, config)

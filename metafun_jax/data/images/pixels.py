@@ -1,5 +1,6 @@
 """From image files and arrays to the square uint8 arrays that a model reads."""
 
+import io
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -7,9 +8,10 @@ from typing import IO, Any
 
 import numpy as np
 from jaxtyping import UInt8
-from PIL import Image, ImageOps
+from PIL import Image, ImageFile, ImageOps
 
 from metafun_jax.config import DataConfig
+from metafun_jax.data.arrays import refuse_mask
 from metafun_jax.data.dataset import Spec
 from metafun_jax.errors import MetaFunError
 
@@ -26,6 +28,7 @@ def encode_inputs(spec: Spec, x: Any, name: str) -> Pixels:
     """The "images" format: a sequence of paths, Pillow images or arrays, of any sizes."""
     if isinstance(x, (str, os.PathLike)) or not hasattr(x, "__len__"):
         raise MetaFunError(f"{name} must be a list of image files, Pillow images or arrays")
+    refuse_mask(x, name)
     items = np.asarray(x) if hasattr(x, "__array__") else list(x)
     if isinstance(items, np.ndarray) and items.dtype.kind in "buif" and items.size:
         if items.ndim not in (3, 4) or (items.ndim == 3 and items.shape[-1] <= 4):
@@ -96,7 +99,7 @@ def open_image(file: str | os.PathLike[str] | IO[bytes], name: str, side: int) -
     try:
         with Image.open(file, formats=_FORMATS) as image:
             image.draft(None, (2 * side, 2 * side))
-            return _opaque(ImageOps.exif_transpose(image))
+            return _opaque(ImageOps.exif_transpose(_with_deep_colour(image)))
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise MetaFunError(
             f"{name} is not a readable image ({error}); remove or replace it"
@@ -104,13 +107,34 @@ def open_image(file: str | os.PathLike[str] | IO[bytes], name: str, side: int) -
 
 
 def _opaque(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I;16"):  # Pillow would clip these to 255, not scale them.
-        return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode.startswith("I"):  # Pillow would clip these to 255, not scale them.
+        return Image.fromarray(_eight_bits(np.asarray(image)))
     if image.has_transparency_data:
         image = Image.alpha_composite(
             Image.new("RGBA", image.size, _BEHIND_ALPHA), image.convert("RGBA")
         )
     return image.convert("L" if image.mode in ("1", "L") else "RGB")
+
+
+def _with_deep_colour(image: ImageFile.ImageFile) -> Image.Image:
+    """Of a 16-bit colour PNG, Pillow keeps the high bytes. A second pass reads the low ones."""
+    if image.format != "PNG" or image.tile[0].args not in ("RGB;16B", "RGBA;16B"):
+        return image
+    assert image.fp is not None
+    image.fp.seek(0)
+    with Image.open(io.BytesIO(image.fp.read())) as low:
+        low.tile = [tile._replace(args=f"{image.mode};16L") for tile in low.tile]
+        values = np.array(image)
+        whole = values[..., :3].astype(np.uint16) << 8 | np.asarray(low)[..., :3]
+    values[..., :3] = _eight_bits(whole)
+    image.paste(Image.fromarray(values))
+    return image
+
+
+def _eight_bits(values: np.ndarray) -> np.ndarray:
+    """Cameras and scanners put 10, 12 or 14 bits in a 16-bit file. The brightest pixel tells."""
+    bits = int(values.max(initial=0)).bit_length()
+    return (values.clip(0) >> max(bits + bits % 2 - 8, 0)).astype(np.uint8)
 
 
 def _as_bytes(array: np.ndarray, name: str) -> np.ndarray:
