@@ -168,8 +168,8 @@ print(json.dumps([result.tolist() for result in results]))
 
 def test_a_newer_format_is_refused(regression_run, tmp_path):
     record = shutil.copytree(regression_run, tmp_path / "run") / "config.json"
-    record.write_text(json.dumps({"format_version": 2}))
-    with pytest.raises(MetaFunError, match=r"format version 2.*upgrade"):
+    record.write_text(json.dumps({"format_version": 3}))
+    with pytest.raises(MetaFunError, match=r"format version 3.*upgrade"):
         load(record.parent)
     record.write_text("<html>")
     with pytest.raises(MetaFunError, match="damaged"):

@@ -21,8 +21,20 @@ def encode_inputs(spec: Spec, x: Any, name: str) -> Float[np.ndarray, "points in
     return x
 
 
+def has_mask(values: Any) -> bool:
+    """Whether a masked array, or a list of them, hides a value. `np.asarray` would show it."""
+    parts = values if isinstance(values, (list, tuple)) else [values]
+    return any(isinstance(part, np.ma.MaskedArray) and np.ma.is_masked(part) for part in parts)
+
+
+def refuse_mask(values: Any, name: str) -> None:
+    if has_mask(values):
+        raise MetaFunError(f"{name} has masked values; fill them in, or drop their rows")
+
+
 def numbers(values: Any, name: str, width: int | None = None) -> Float[np.ndarray, "rows width"]:
     """Finite real numbers as a matrix. With a `width` of 1, a vector is one column."""
+    refuse_mask(values, name)
     try:
         array = np.asarray(values)
         if array.dtype.kind != "f":
@@ -43,6 +55,7 @@ def numbers(values: Any, name: str, width: int | None = None) -> Float[np.ndarra
 
 def class_labels(values: Any, name: str) -> Shaped[np.ndarray, " rows"]:
     """Labels as a vector of text or whole numbers."""
+    refuse_mask(values, name)
     # NumPy would turn a list of text and NaN into text, and NaN into a class.
     labels = np.asarray(values, dtype=object if isinstance(values, (list, tuple)) else None)
     if labels.dtype.kind == "O":

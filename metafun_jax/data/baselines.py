@@ -13,6 +13,11 @@ from metafun_jax.data.episode import Episode
 
 Baseline = Callable[[Episode], Prediction]
 
+
+class Ranking(Categorical):
+    """Scores that order the classes, but that stand for no probabilities."""
+
+
 _RIDGE_PENALTY = 1.0  # In units of the context's mean squared norm.
 _MEAN_ROWS = 20_000  # Enough to estimate the training mean.
 
@@ -36,10 +41,10 @@ def for_classes(x_train: Shaped[np.ndarray, "rows ..."], unit: bool) -> dict[str
 
     def on_features(rule: Callable[[Array, Array, Array], Array]) -> Baseline:
         def baseline(episode: Episode) -> Categorical:
-            assert episode.class_mask is not None
+            y = episode.context.one_hot()
             context = zero_padding(features(episode.x_context), episode.context_mask)
-            scores = rule(context, episode.context.one_hot(), features(episode.x_target))
-            return Categorical.masked(scores, episode.class_mask)
+            scores = rule(context, y, features(episode.x_target))
+            return Ranking.masked(scores, y.any(0))
 
         return baseline
 
@@ -47,6 +52,13 @@ def for_classes(x_train: Shaped[np.ndarray, "rows ..."], unit: bool) -> dict[str
         return -squared_distances(targets, normalized(class_means(x, y)))
 
     return {"nearest_centroid": on_features(nearest_centroid), "ridge": on_features(_ridge)}
+
+
+def base_rate(episode: Episode) -> Categorical:
+    """The context's class frequencies, with half a row added to each so that none is 0."""
+    assert episode.class_mask is not None
+    logits = jnp.log(episode.context.one_hot().sum(0) + 0.5)
+    return Categorical.masked(jnp.tile(logits, (len(episode.y_target), 1)), episode.class_mask)
 
 
 def context_mean(episode: Episode) -> Gaussian:

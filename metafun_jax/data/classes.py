@@ -1,5 +1,6 @@
 """Classification episodes from labelled rows."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -15,7 +16,7 @@ from metafun_jax.data import baselines
 from metafun_jax.data.dataset import Dataset, Spec, fingerprint
 from metafun_jax.data.episode import Episode
 from metafun_jax.data.samplers import RowSampler, Sampler, draw_distinct, draw_size, split_rows
-from metafun_jax.data.splits import SPLITS, in_split, split_groups
+from metafun_jax.data.splits import SPLITS, Groups, in_split, remember, split_groups
 from metafun_jax.errors import MetaFunError
 
 
@@ -75,8 +76,10 @@ def class_dataset(
 ) -> Dataset:
     """A pool of classes, split by class: as given for each row, or else from the seed."""
     names, label = np.unique(labels, return_inverse=True)
-    split = split_groups(label, names, given_split, config, "class", config.ways)[label]
-    return labelled_dataset(x, label, names, split, config, spec)
+    classes = Groups("class", names, label)
+    split = split_groups(classes, given_split, config, spec.seen, config.ways)[label]
+    dataset = labelled_dataset(x, label, names, split, config, spec)
+    return dataclasses.replace(dataset, memory=remember(classes, split, spec.seen, x))
 
 
 def labelled_dataset(
@@ -114,8 +117,8 @@ def labelled_dataset(
             np.cumsum(task_size) - task_size,
             task_size,
             ways,
-            Range(*(min(end, largest - 1) for end in sizes.shots)),
-            Range(*(min(end, largest - sizes.shots.low) for end in sizes.queries)),
+            sizes.shots.at_most(largest - 1),
+            sizes.queries.at_most(largest - sizes.shots.low),
         )
         return RowSampler(picker, x[rows[np.argsort(group[rows], kind="stable")]])
 

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from metafun_jax.config import DataConfig, Task
+from metafun_jax.data.arrays import refuse_mask
 from metafun_jax.data.dataset import Dataset, Spec, fingerprint
 from metafun_jax.data.episode import Episode
 from metafun_jax.data.samplers import FunctionSampler, HostSampler, first_episodes
@@ -87,6 +88,7 @@ def _complete(episode: Episode, task: Task, xp: Any) -> Episode:
     y_ndim, y_form = (2, "(points, outputs)") if task == "regression" else (1, "(points,)")
     for name in ("context", "target"):
         x, y = getattr(episode, f"x_{name}"), getattr(episode, f"y_{name}")
+        refuse_mask([x, y], f"the {name} of episode_fn")
         if x.ndim < 2 or y.ndim != y_ndim or len(x) != len(y):
             raise MetaFunError(
                 f"episode_fn gave x_{name} {x.shape} and y_{name} {y.shape}; for {task} they "

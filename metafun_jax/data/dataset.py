@@ -12,6 +12,7 @@ from metafun_jax.core import Prediction
 from metafun_jax.data.episode import Episode
 from metafun_jax.data.samplers import HostSampler, Sampler
 from metafun_jax.data.scaling import Scaling
+from metafun_jax.data.splits import Memory, Seen
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +26,13 @@ class Spec:
     y_scaling: Scaling | None = None
     # How users' inputs become arrays: a "kind" of `sources.FORMATS`, and the JSON that it needs.
     format: Mapping[str, Any] = dataclasses.field(default_factory=lambda: {"kind": "arrays"})
+    # What the model has met, for splitting other data. It can be large, so it is stored apart.
+    seen: Seen = dataclasses.field(default_factory=dict, repr=False)
+
+    @property
+    def shared_classes(self) -> Mapping[str, float] | None:
+        """At natural frequencies: the classes that all tasks share, each with its share."""
+        return self.format.get("classes")
 
     @property
     def x_dim(self) -> int:
@@ -34,6 +42,7 @@ class Spec:
         return {
             name: np.array(value).tolist() if isinstance(value, Scaling) else value
             for name, value in vars(self).items()
+            if name != "seen"
         }
 
     @classmethod
@@ -63,6 +72,7 @@ class Dataset:
     summary: tuple[str, ...] = ()
     # Gives the training split's features and class numbers, for `Model.fit_statistics`.
     training_rows: Callable[[], tuple[np.ndarray, np.ndarray]] | None = None
+    memory: Memory = Memory({})
 
 
 def fingerprint(*arrays: np.ndarray) -> str:

@@ -13,6 +13,7 @@ from metafun_jax.models import baselines
 from metafun_jax.models.base import Model
 from metafun_jax.models.classifier import MetaFunClassifier
 from metafun_jax.models.forecaster import Forecaster
+from metafun_jax.models.frequencies import WithFrequencies
 from metafun_jax.models.regressor import MetaFunRegressor
 from metafun_jax.models.wrappers import WithBackbone
 
@@ -37,6 +38,8 @@ def build_model(config: Config, spec: Spec, factory: ModelFactory | None = None)
     model = factory(config.model, spec, rngs) if factory else _built_in(config, spec, rngs)
     if forecast := Forecast.of(spec):
         return Forecaster(model, forecast.feature, forecast.window, forecast.y_change)
+    if spec.shared_classes is not None:
+        return WithFrequencies(model, spec.x_dim, list(spec.shared_classes.values()))
     return model
 
 

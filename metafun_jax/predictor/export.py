@@ -1,13 +1,20 @@
 """A trained model as one `jax.export` artefact, which runs without this package."""
 
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from metafun_jax.core import Categorical
+from metafun_jax.data.dataset import Spec
+from metafun_jax.data.tables.encoding import Layout
+from metafun_jax.errors import MetaFunError
 from metafun_jax.predictor.predictor import Predictor, checked_iters
 
 PLATFORMS = ("cpu", "cuda", "tpu")
+_MOST_ROUNDING = 1e-3  # Of a column's spread.
 
 
 def export(predictor: Predictor, num_iters: int | None = None) -> jax.export.Exported:
@@ -18,6 +25,8 @@ def export(predictor: Predictor, num_iters: int | None = None) -> jax.export.Exp
     len(class_mask) - 1, and returns {"logits", "probs"}.
     """
     spec, model, num_iters = predictor.spec, predictor.model, checked_iters(num_iters)
+
+    _check_precision(spec)
 
     def predict(x: Array, y: Array, x_target: Array, class_mask: Array | None = None) -> dict:
         prediction = model(x, y, x_target, class_mask=class_mask, num_iters=num_iters)
@@ -33,3 +42,34 @@ def export(predictor: Predictor, num_iters: int | None = None) -> jax.export.Exp
     else:
         arguments = [x, shape((context,), jnp.int32), x_target, shape((ways,), bool)]
     return jax.export.export(jax.jit(predict), platforms=PLATFORMS)(*arguments)
+
+
+def is_export(path: Path) -> bool:
+    try:
+        return jax.export.deserialize(bytearray(path.read_bytes())).fun_name == "predict"
+    except Exception:  # Other bytes can fail in any way.
+        return False
+
+
+def _check_precision(spec: Spec) -> None:
+    """An export takes float32, where `predict` standardises in float64."""
+    layout = Layout.of(spec) if spec.format["kind"] == "table" else None
+    for side, scaling in (("inputs", spec.x_scaling), ("outputs", spec.y_scaling)):
+        if scaling is None:
+            continue
+        spread = scaling.scale
+        largest = [(f"column {i}", abs(shift)) for i, shift in enumerate(scaling.shift)]
+        if layout:
+            columns = [column for column in getattr(layout, side) for _ in range(column.width)]
+            largest = [(repr(column.name), max(-column.low, column.high)) for column in columns]
+            if layout.forecast and side == "outputs":
+                spread = spread * layout.forecast.y_change
+        for (name, size), unit in zip(largest, spread, strict=True):
+            with np.errstate(over="ignore", invalid="ignore"):
+                rounding = float(np.spacing(np.float32(size + unit))) / 2
+            if not rounding <= _MOST_ROUNDING * unit:
+                raise MetaFunError(
+                    f"an export takes float32, which would blur {name} of the {side}; use "
+                    "`predict`, or train on it as a number counted from a nearer origin, such as "
+                    "minutes since the start"
+                )

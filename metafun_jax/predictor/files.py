@@ -1,5 +1,6 @@
 """Predicting from .npz files and from folders of images."""
 
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +11,8 @@ from metafun_jax.data import features
 from metafun_jax.data.arrays import numbers
 from metafun_jax.data.dataset import Spec
 from metafun_jax.data.images.folders import labelled, list_images
+from metafun_jax.data.tables.encoding import Layout
+from metafun_jax.data.tables.reading import read_table
 from metafun_jax.data.tables.writing import write_table
 from metafun_jax.errors import MetaFunError
 from metafun_jax.predictor import results
@@ -42,10 +45,27 @@ def predict_files(
     if isinstance(result, results.ClassPrediction):
         added = results.class_columns(*result)
     else:
-        outputs = ["y"] if spec.y_dim == 1 else [f"y{index}" for index in range(spec.y_dim)]
-        added = results.regression_columns(*result, outputs)
+        added = results.regression_columns(*result, _output_names(spec))
     write_table(pd.DataFrame(task.kept | added), output)
     return len(task.x_target)
+
+
+def is_prediction(path: Path, spec: Spec) -> bool:
+    """Whether a table ends in the columns of a classification, or of these outputs' regression."""
+    try:
+        header = "\0".join(map(str, read_table(path).columns))
+    except MetaFunError:
+        return False
+    # A name that a spreadsheet would run is written with an apostrophe.
+    outputs = [f"\0'?{re.escape(name)}_mean(\0[^\0]*_std)?" for name in _output_names(spec)]
+    classes = "\0predicted_label(\0prob_[^\0]*)+"
+    return bool(re.search(f"({classes}|{''.join(outputs) or classes})$", header))
+
+
+def _output_names(spec: Spec) -> list[str]:
+    if spec.format["kind"] == "table":
+        return [column.name for column in Layout.of(spec).outputs]
+    return ["y"] if spec.y_dim == 1 else [f"y{index}" for index in range(spec.y_dim)]
 
 
 def _check_form(spec: Spec, path: Path) -> None:
@@ -55,7 +75,7 @@ def _check_form(spec: Spec, path: Path) -> None:
             raise MetaFunError(f"this model reads pixels; give a folder of images, not {path}")
     elif not npz:
         encoder = spec.format.get("encoder")
-        remedy = f"make one with `metafun embed --encoder={encoder}`" if encoder else "give one"
+        remedy = f"make one with `metafun embed --encoder={encoder.partition(' (')[0]}`" if encoder else "give one"
         raise MetaFunError(f"this model reads .npz files, and {path} is not one; {remedy}")
 
 

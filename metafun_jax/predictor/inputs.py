@@ -1,13 +1,16 @@
 """From what users pass to the padded, standardised arrays that a model reads."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import Int
 
 from metafun_jax.console import warn
 from metafun_jax.core import Context
 from metafun_jax.data.arrays import class_labels, numbers
 from metafun_jax.data.dataset import Spec
+from metafun_jax.data.names import class_numbers, like
 from metafun_jax.data.scaling import Scaling
 from metafun_jax.data.sources import encode_inputs
 from metafun_jax.data.tables.forecast import Forecast
@@ -34,24 +37,75 @@ def padded(array: np.ndarray, size: int) -> np.ndarray:
     return result
 
 
-def context_inputs(spec: Spec, x: Any) -> tuple[np.ndarray, Scaling | None]:
-    """Standardised inputs, and the scaling that this task's targets must share.
+class Reader(NamedTuple):
+    """How one task's context was read, which its targets must share."""
 
-    A forecast counts time from its context's end, so that float32 loses nothing of it.
-    """
-    x, scaling = encode_inputs(spec, x, "x_context"), spec.x_scaling
-    if scaling and len(x) and (forecast := Forecast.of(spec)):
-        scaling = scaling._replace(shift=scaling.shift.copy())
-        scaling.shift[forecast.feature] = x[:, forecast.feature].max()
-    return standardised(x, scaling), scaling
+    spec: Spec  # With the context's spelling of dates.
+    now: float | None  # In a forecast, the time of the context's end.
+    task: Mapping[str, str]  # Its name in each task column that the context had.
+
+    def targets(self, x: Any) -> np.ndarray:
+        if self.spec.format["kind"] == "table":
+            from metafun_jax.predictor import frames
+
+            frames.task_of(self.spec, x, "x_target", self.task)
+        x = encode_inputs(self.spec, x, "x_target")
+        if self.now is not None and (forecast := Forecast.of(self.spec)):
+            warn("x_target", forecast.out_of_reach(x[:, forecast.feature] - self.now))
+        return self.standardised(x)
+
+    def standardised(self, x: np.ndarray) -> np.ndarray:
+        """A forecast counts time from its context's end, so that float32 loses nothing of it."""
+        scaling = self.spec.x_scaling
+        if scaling and self.now is not None and (forecast := Forecast.of(self.spec)):
+            scaling = scaling._replace(shift=scaling.shift.copy())
+            scaling.shift[forecast.feature] = self.now
+        return standardised(x, scaling)
 
 
-def target_inputs(spec: Spec, x: Any, scaling: Scaling | None) -> np.ndarray:
-    x = encode_inputs(spec, x, "x_target")
-    if scaling and scaling is not spec.x_scaling and (forecast := Forecast.of(spec)):
-        time = forecast.feature
-        warn("x_target", forecast.out_of_reach(x[:, time] - scaling.shift[time]))
-    return standardised(x, scaling)
+class Classes(NamedTuple):
+    """The labels that a task can have, sorted, and the model's number for each."""
+
+    names: np.ndarray
+    numbers: Int[np.ndarray, " classes"]
+
+
+def read_context(spec: Spec, x: Any, y: Any) -> tuple[Context, Reader, Classes | None]:
+    """One task's padded context, and what its predictions need."""
+    given, task, now, classes = x, {}, None, None
+    if spec.format["kind"] == "table":
+        from metafun_jax.predictor import frames  # Other models have no need of pandas.
+
+        spec, task = frames.read_one_task(spec, x)
+    x = encode_inputs(spec, x, "x_context")
+    if spec.task == "regression":
+        y = standardised(numbers(y, "y_context", spec.y_dim), spec.y_scaling)
+    else:
+        labels = class_labels(y, "y_context")
+        classes = possible_classes(spec, np.unique(labels))
+        y = classes.numbers[np.searchsorted(classes.names, labels.astype(classes.names.dtype))]
+    if len(x) != len(y):
+        raise MetaFunError(f"x_context has {len(x):,} points but y_context has {len(y):,}")
+    if len(x) and (forecast := Forecast.of(spec)):
+        now = x[:, forecast.feature].max()
+        frames.check_series(spec, given, x[:, forecast.feature], y)
+    reader = Reader(spec, now, task)
+    return padded_context(reader.standardised(x), y, classes and classes.numbers), reader, classes
+
+
+def possible_classes(spec: Spec, labels: np.ndarray) -> Classes:
+    """A context's distinct `labels`. A sample of a task may lack some that all tasks share."""
+    if not len(labels):
+        raise MetaFunError("the context is empty; a classifier needs an example of each class")
+    if not (shared := list(spec.shared_classes or ())):
+        return Classes(labels, np.arange(len(labels), dtype=np.int32))
+    numbers = class_numbers(labels, shared)
+    lacking = np.setdiff1d(np.arange(len(shared)), numbers)
+    if 0 < len(lacking) < len(shared):
+        labels = np.concatenate([labels, like(labels, np.array(shared)[lacking])])
+        numbers = np.concatenate([numbers, lacking])
+    order = np.argsort(labels)
+    return Classes(labels[order], numbers[order].astype(np.int32))
 
 
 def standardised(values: np.ndarray, scaling: Scaling | None) -> np.ndarray:
@@ -60,26 +114,20 @@ def standardised(values: np.ndarray, scaling: Scaling | None) -> np.ndarray:
     return values if values.dtype == np.uint8 else values.astype(np.float32, copy=False)
 
 
-def model_outputs(spec: Spec, y: Any, name: str) -> tuple[np.ndarray, np.ndarray | None]:
-    """Standardised outputs or class numbers, and the classes that those stand for."""
-    if spec.task == "regression":
-        return standardised(numbers(y, name, spec.y_dim), spec.y_scaling), None
-    classes, number = np.unique(class_labels(y, name), return_inverse=True)
-    if not len(classes):
-        raise MetaFunError("the context is empty; a classifier needs an example of each class")
-    return number.astype(np.int32), classes
-
-
-def padded_context(x: np.ndarray, y: np.ndarray, ways: int | None) -> Context:
-    """One task's context, from `context_inputs` and `model_outputs`."""
-    if len(x) != len(y):
-        raise MetaFunError(f"x_context has {len(x):,} points but y_context has {len(y):,}")
-    if len(x) > MAX_CONTEXT or len(x) * (ways or 1) > MAX_CONTEXT_PAIRS:
+def padded_context(x: np.ndarray, y: np.ndarray, classes: np.ndarray | None) -> Context:
+    """One task's standardised context, with the numbers of any `classes` that it can have."""
+    ways = 1 if classes is None else int(classes.max()) + 1
+    if len(x) > MAX_CONTEXT:
         raise MetaFunError(
-            f"a context holds at most {MAX_CONTEXT:,} points, and {MAX_CONTEXT_PAIRS:,} points "
-            f"times classes; this one has {len(x):,} points, so pass a sample of them"
+            f"a context holds at most {MAX_CONTEXT:,} points; this one has {len(x):,}, so pass a "
+            "sample of them"
+        )
+    if len(x) * ways > MAX_CONTEXT_PAIRS:
+        raise MetaFunError(
+            f"a context holds at most {MAX_CONTEXT_PAIRS:,} points times classes; this one has "
+            f"{len(x):,} points of {ways:,} classes, so pass fewer classes, or fewer points of each"
         )
     size = bucket(len(x))
-    class_mask = None if ways is None else np.arange(bucket(ways, 8)) < ways
+    class_mask = None if classes is None else np.bincount(classes, minlength=bucket(ways, 8)) > 0
     arrays: list[Any] = [padded(x, size), padded(y, size), np.arange(size) < len(x), class_mask]
     return Context(*arrays)

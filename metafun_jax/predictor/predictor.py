@@ -12,7 +12,6 @@ from jaxtyping import Array
 
 from metafun_jax.config.training import Checkpoint
 from metafun_jax.core import Context, Prediction
-from metafun_jax.data.scaling import Scaling
 from metafun_jax.errors import MetaFunError
 from metafun_jax.layers import State
 from metafun_jax.models import Model
@@ -67,11 +66,9 @@ class Predictor:
 
     def adapt(self, x_context: Any, y_context: Any, num_iters: int | None = None) -> "Adapted":
         """Learns one task, to predict any number of times. An empty context gives the prior."""
-        x, x_scaling = inputs.context_inputs(self.spec, x_context)
-        y, classes = inputs.model_outputs(self.spec, y_context, "y_context")
-        context = inputs.padded_context(x, y, None if classes is None else len(classes))
+        context, reader, classes = inputs.read_context(self.spec, x_context, y_context)
         state = self.compiled_adapt(self.weights, context, checked_iters(num_iters))
-        return Adapted(self, state, classes, x_scaling)
+        return Adapted(self, state, reader, classes)
 
     def predict(
         self, x_context: Any, y_context: Any, x_target: Any, num_iters: int | None = None
@@ -94,12 +91,16 @@ class Adapted:
 
     predictor: Predictor
     state: State
-    classes: np.ndarray | None
-    x_scaling: Scaling | None
+    reader: inputs.Reader
+    possible: inputs.Classes | None
+
+    @property
+    def classes(self) -> np.ndarray | None:
+        return None if self.possible is None else self.possible.names
 
     def predict(self, x_target: Any) -> Result:
         predictor = self.predictor
-        x = inputs.target_inputs(predictor.spec, x_target, self.x_scaling)
+        x = self.reader.targets(x_target)
         # Blocks of one size bound the memory and share one compilation.
         most = 256 if x.ndim > 2 else 4096 if self.classes is None else 1024
         size = min(inputs.bucket(len(x)), most)
@@ -110,7 +111,7 @@ class Adapted:
             for i in range(0, max(len(x), 1), size)
         ]
         prediction = jax.tree.map(lambda *parts: np.concatenate(parts)[: len(x)], *blocks)
-        return to_result(prediction, predictor.spec, self.classes)
+        return to_result(prediction, predictor.spec, self.possible)
 
 
 def checked_iters(num_iters: int | None) -> int | None:

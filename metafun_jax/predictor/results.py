@@ -9,6 +9,7 @@ from jaxtyping import Float, Shaped
 from metafun_jax.core import Categorical, Prediction
 from metafun_jax.data.dataset import Spec
 from metafun_jax.errors import MetaFunError
+from metafun_jax.predictor.inputs import Classes
 
 MAX_PROBABILITIES = 2**28  # Target rows times classes.
 
@@ -21,13 +22,13 @@ class RegressionPrediction(NamedTuple):
 class ClassPrediction(NamedTuple):
     labels: Shaped[np.ndarray, " targets"]
     probs: Float[np.ndarray, "targets classes"]
-    classes: Shaped[np.ndarray, " classes"]  # The context's labels, sorted: the columns of `probs`.
+    classes: Shaped[np.ndarray, " classes"]  # The task's labels, sorted: the columns of `probs`.
 
 
 Result = RegressionPrediction | ClassPrediction
 
 
-def to_result(prediction: Prediction, spec: Spec, classes: np.ndarray | None) -> Result:
+def to_result(prediction: Prediction, spec: Spec, classes: Classes | None) -> Result:
     """From the model's output for one task's real targets, as NumPy arrays."""
     if not all(part is None or np.isfinite(np.asarray(part)).all() for part in prediction):
         raise MetaFunError(
@@ -36,10 +37,10 @@ def to_result(prediction: Prediction, spec: Spec, classes: np.ndarray | None) ->
         )
     if isinstance(prediction, Categorical):
         assert classes is not None
-        logits = np.asarray(prediction.logits[:, : len(classes)])
+        logits = np.asarray(prediction.logits)[:, classes.numbers]
         weights = np.exp(logits - logits.max(-1, keepdims=True))
         probs = weights / weights.sum(-1, keepdims=True)
-        return ClassPrediction(classes[logits.argmax(-1)], probs, classes)
+        return ClassPrediction(classes.names[logits.argmax(-1)], probs, classes.names)
     mean, std = prediction if spec.y_scaling is None else spec.y_scaling.restore(*prediction)
     return RegressionPrediction(np.asarray(mean), None if std is None else np.asarray(std))
 

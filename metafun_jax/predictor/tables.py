@@ -9,15 +9,16 @@ import pandas as pd
 from jaxtyping import Int
 
 from metafun_jax.console import some, warn
-from metafun_jax.data.tables import rows
+from metafun_jax.data.names import like
+from metafun_jax.data.tables import rows, tasks
 from metafun_jax.data.tables.cells import Table
 from metafun_jax.data.tables.columns import Notes
 from metafun_jax.data.tables.encoding import Layout
 from metafun_jax.data.tables.forecast import Forecast
-from metafun_jax.data.tables.reading import matching_columns, read_table
+from metafun_jax.data.tables.reading import read_table
 from metafun_jax.data.tables.writing import write_table
 from metafun_jax.errors import MetaFunError
-from metafun_jax.predictor import inputs
+from metafun_jax.predictor import frames, inputs
 from metafun_jax.predictor.batches import predict_tasks
 from metafun_jax.predictor.predictor import Predictor, checked_iters
 from metafun_jax.predictor.results import (
@@ -46,7 +47,7 @@ def predict_files(
     """Writes the target table with its predictions, and returns how many rows it has."""
     names = Layout.of(predictor.spec).names
     known, asked = (Table(read_table(path, names), str(path)) for path in (context, target))
-    frame = _predict(predictor, known, asked, num_iters)
+    frame = _beside(asked.frame, _predict(predictor, known, asked, num_iters), asked.name)
     write_table(frame, output)
     return len(frame)
 
@@ -57,28 +58,41 @@ def predict_frames(
     for name, frame in (("context", context), ("target", target)):
         if not isinstance(frame, pd.DataFrame):
             raise MetaFunError(f"{name} must be a pandas DataFrame; `predict` takes arrays")
-    return _predict(predictor, Table(context, "context"), Table(target, "target"), num_iters)
+    known, asked = Table.of(context, "context"), Table.of(target, "target")
+    return _beside(target, _predict(predictor, known, asked, num_iters), "target")
+
+
+def _beside(frame: pd.DataFrame, added: dict[str, Any], name: str) -> pd.DataFrame:
+    if taken := [column for column in added if column in frame.columns]:
+        raise MetaFunError(f"{name} already has a column {some(taken)}; rename or drop it")
+    return pd.concat([frame, pd.DataFrame(added).set_axis(frame.index)], axis=1)
 
 
 def _predict(
     predictor: Predictor, context: Table, target: Table, num_iters: int | None
-) -> pd.DataFrame:
-    layout, num_iters = Layout.of(predictor.spec), checked_iters(num_iters)
+) -> dict[str, Any]:
+    """The columns to add to the targets."""
+    layout, num_iters = (
+        Layout.of(predictor.spec).spelled_as(target, context),
+        checked_iters(num_iters),
+    )
     context_notes, target_notes = Notes(), Notes()
-    has_tasks = _has_tasks(layout.task, context, target)
+    columns = _task_columns(layout, context, target)
     context, y = rows.labelled(
         context,
-        [layout.task] * has_tasks + [layout.label] * bool(layout.label),
+        [*columns, *filter(None, [layout.label])],
         [column.name for column in layout.outputs],
         layout.order,
         context_notes,
     )
-    context_tasks, target_tasks, names = _tasks(layout.task if has_tasks else "", context, target)
+    context_tasks, target_tasks, names = _tasks(columns, context, target)
     known = _Side(context, layout.features(context, context_notes), context_tasks, context_notes)
     asked = _Side(target, layout.features(target, target_notes), target_tasks, target_notes)
+    if layout.forecast:
+        frames.check_series(predictor.spec, context, known.x[:, layout.forecast.feature], y)
 
     if new := [name for name, own in zip(names, context_tasks, strict=True) if not len(own)]:
-        lack = f"no rows for {layout.task} {some(new)}" if has_tasks else "no labelled rows"
+        lack = f"no rows for {' / '.join(columns)} {some(new)}" if columns else "no labelled rows"
         if layout.label:
             raise MetaFunError(f"{context.name} has {lack}; add an example of each class")
         context_notes.append(f"there are {lack}, so the prediction is that for any task")
@@ -88,37 +102,41 @@ def _predict(
         added = _regress(predictor, layout, known, y, asked, num_iters)
     warn(context.name, context_notes)
     warn(target.name, target_notes)
-    if taken := [name for name in added if name in target.frame.columns]:
-        raise MetaFunError(f"{target.name} already has a column {some(taken)}; rename or drop it")
-    return pd.concat([target.frame, pd.DataFrame(added).set_axis(target.frame.index)], axis=1)
+    return added
 
 
-def _has_tasks(column: str, context: Table, target: Table) -> bool:
-    """Whether the tables name their tasks. For a single task they need not."""
-    named = [
-        table for table in (context, target) if column and matching_columns(table.frame, column)
-    ]
-    if len(named) == 1 and named[0].text(column).nunique() > 1:
-        other = target if named[0] is context else context
-        raise MetaFunError(
-            f"{other.name} has no column {column!r}, and {named[0].name} has several tasks; add it"
-        )
-    return len(named) == 2
+def _task_columns(layout: Layout, context: Table, target: Table) -> list[str]:
+    """Those that both tables have. For a single task they need none."""
+    shared = tasks.present(target, tasks.present(context, layout.task))
+    for table, other in ((context, target), (target, context)):
+        own = tasks.present(table, layout.task)
+        if (
+            own != shared
+            and len({tasks.task_names(table, each).nunique() for each in (own, shared)}) > 1
+        ):
+            lacking = some(column for column in own if column not in shared)
+            raise MetaFunError(
+                f"{other.name} has no column {lacking}, and {table.name} has several tasks; add it"
+            )
+    tasks.check_one_task(context, target, layout.task, layout.familiar)
+    return shared
 
 
-def _tasks(column: str, context: Table, target: Table) -> tuple[list, list, list[str]]:
+def _tasks(columns: list[str], context: Table, target: Table) -> tuple[list, list, list[str]]:
     """For each of the targets' tasks: its context rows, its target rows and its name."""
-    if not column:
+    if not columns:
         return [np.arange(len(context))], [np.arange(len(target))], [""]
-    if (blank := rows.blank(target, column)).any():
-        target.refuse(column, blank, "names no task; fill it in")
-    task, names = pd.factorize(target.text(column))
+    for column in columns:
+        if (blank := rows.blank(target, column)).any():
+            target.refuse(column, blank, "names no task; fill it in")
+    task, names = pd.factorize(tasks.task_names(target, columns))
 
     def by_task(index: np.ndarray) -> list[np.ndarray]:
         order = np.argsort(index, kind="stable")
         return np.split(order, np.searchsorted(index[order], np.arange(len(names))))[1:]
 
-    return by_task(names.get_indexer(context.text(column))), by_task(task), list(names)
+    own = names.get_indexer(tasks.task_names(context, columns))
+    return by_task(own), by_task(task), list(names)
 
 
 def _regress(
@@ -166,21 +184,32 @@ def _classify(
     predictor: Predictor, layout: Layout, known: _Side, asked: _Side, num_iters: int | None
 ) -> dict[str, Any]:
     spec = predictor.spec
-    label, names = rows.groups(known.table, layout.label, known.notes)
-    check_probabilities(len(asked.x), len(names), asked.table.name)
+    label, names = rows.groups(known.table, [layout.label], known.notes)
+    originals = known.table[layout.label].iloc[np.unique(label, return_index=True)[1]]
+    every = inputs.possible_classes(spec, names)
+    label, shared = np.searchsorted(every.names, names)[label], len(spec.shared_classes or ())
+    check_probabilities(len(asked.x), len(every.names), asked.table.name)
     x, x_target = (inputs.standardised(side.x, spec.x_scaling) for side in (known, asked))
     classes, contexts = [], []
     for own in known.tasks:
-        present, number = np.unique(label[own], return_inverse=True)
-        classes.append(present)
-        contexts.append(inputs.padded_context(x[own], number.astype(np.int32), len(present)))
+        possible = np.union1d(label[own], np.flatnonzero(every.numbers < shared))
+        numbers = every.numbers[possible]
+        numbers[numbers >= shared] = shared + np.arange(np.sum(numbers >= shared))
+        classes.append(inputs.Classes(possible, numbers))
+        y = numbers[np.searchsorted(possible, label[own])]
+        contexts.append(inputs.padded_context(x[own], y, numbers))
 
-    # A class that a task's context lacks keeps probability 0.
-    probs = np.zeros((len(x_target), len(names)), np.float32)
+    # A class that a task cannot have keeps probability 0.
+    probs = np.zeros((len(x_target), len(every.names)), np.float32)
     predicted = np.zeros(len(x_target), int)
     for task, own, output in predict_tasks(predictor, contexts, x_target, asked.tasks, num_iters):
         result = to_result(output, spec, classes[task])
         assert isinstance(result, ClassPrediction)
-        predicted[own], probs[np.ix_(own, classes[task])] = result.labels, result.probs
-    originals = known.table[layout.label].iloc[np.unique(label, return_index=True)[1]]
-    return class_columns(originals.array[predicted], probs, names)
+        predicted[own], probs[np.ix_(own, result.classes)] = result.labels, result.probs
+    lacking = np.setdiff1d(every.names, names)
+    if len(lacking):
+        typed = like(np.array(originals.tolist()), lacking.astype(str))
+        originals = pd.Series([*originals, *typed.tolist()])
+        originals = originals.astype(str) if originals.dtype == object else originals
+    place = pd.Index([*names, *lacking]).get_indexer(every.names)
+    return class_columns(originals.array[place[predicted]], probs, every.names)

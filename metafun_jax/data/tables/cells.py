@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from metafun_jax.data.tables.reading import find_column
+from metafun_jax.data.tables import dates
+from metafun_jax.data.tables.reading import find_column, with_index_columns
 from metafun_jax.errors import MetaFunError
 
 Kind = Literal["number", "date", "category"]
@@ -18,15 +19,10 @@ Values = Float[np.ndarray, " rows"]  # NaN marks a gap.
 _GAP = r"|n/?a|n\.a\.|nan|nat|<na>|null|none|missing|\\n|#n/a|#[a-z/0]+[!?]" + "|[-\u2013\u2014?.]+"
 _PLAIN = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
 _CURRENCIES = "$€£¥₹"
-_MONTH = r"(?i:(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*)\.?"
-_TIME = r"(?:[ T,]+\d\d?:\d\d.*)?"
-_YEAR_FIRST = rf"\d{{4}}(?:-(?:0[1-9]|1[0-2])|[-/.](?:0?\d|1[0-2])[-/.]\d\d?{_TIME})"
-_YEAR_LAST = rf"(\d\d?)([-/.])(\d\d?)[-/.](?:\d\d){{1,2}}{_TIME}"
-_NAMED_MONTH = (
-    rf"(?:[A-Za-z]+,? )?(?:\d\d?[-. ]+{_MONTH}[-, ]+(?:\d\d){{1,2}}"
-    rf"|{_MONTH}[- ]+(?:\d\d?,? +)?\d{{4}}){_TIME}"
-)
-_FEW_CODES = 12  # More values than this that start with a digit are quantities, like 3 kg.
+_QUANTITY = r"^[<>~+-]?[0-9][0-9.,:]*([^0-9]*)$"  # A number and its unit, as in 3 kg.
+_FEW_CODES, _FEW_UNITS = 12, 4  # Fewer values than the first, or more units, are categories.
+_SAMPLE = 2000  # Distinct values that tell whether a column holds dates.
+_DAY = 86_400
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,11 +32,24 @@ class Table:
     frame: pd.DataFrame
     name: str
 
+    @classmethod
+    def of(cls, frame: pd.DataFrame, name: str) -> "Table":
+        """A user's data frame, whose index may hold what a file would have as a column."""
+        return cls(with_index_columns(frame), name)
+
     def __len__(self) -> int:
         return len(self.frame)
 
     def __getitem__(self, column: str) -> pd.Series:
-        return self.frame[find_column(self.frame, column, self.name)]
+        cells = self.frame[find_column(self.frame, column, self.name)]
+        if is_nested(cells):
+            raise MetaFunError(
+                f"{self.name}: the cells of column {column!r} hold lists, records or bytes; give "
+                "each of their values a column"
+            )
+        if cells.dtype.kind == "m":
+            return cells.dt.total_seconds() / _DAY
+        return cells.dt.to_timestamp() if isinstance(cells.dtype, pd.PeriodDtype) else cells
 
     def where(self, keep: np.ndarray) -> "Table":
         return self if keep.all() else Table(self.frame[keep], self.name)
@@ -55,15 +64,18 @@ class Table:
         """What most of the column's values are. Reading it so then refuses the others."""
         if _is_numeric(self[column]):
             return "number"
-        text = _text(self[column])
-        values = _without_gaps(pd.Series(text.unique(), dtype=str)).dropna()
+        if self[column].dtype.kind == "M":
+            return "date"
+        values = self._distinct(column)
         if values.str.fullmatch(_PLAIN).all():
             return "number"
-        if 2 * _is_date(values).sum() >= len(values):
+        sample = values.iloc[:_SAMPLE]
+        if 2 * max(each.count() for each in dates.readings(sample).values()) >= len(sample):
             return "date"
         bare = _bare(values)
         numbers = _is_number(bare, ".") | _is_number(bare, ",")
-        quantities = bare.str.match(r"[<>~+-]?[0-9]").sum()
+        units = bare[bare.str.match(_QUANTITY)].str.replace(_QUANTITY, r"\1", regex=True)
+        quantities = units.value_counts().iloc[:_FEW_UNITS].sum()
         if 2 * numbers.sum() >= len(values) or quantities > max(len(values) / 2, _FEW_CODES):
             return "number"
         return "category"
@@ -77,26 +89,28 @@ class Table:
             self.refuse(column, np.isinf(values), "is infinite; correct or empty the cell")
         return values
 
-    def dates(self, column: str, day_first: bool | None = None) -> Values:
-        """Days since 1970, in UTC. `day_first` settles 01/02/2024 if the column itself does not."""
+    def dates(self, column: str, spelling: str = "", near: int | None = None) -> Values:
+        """Days since 1970, in UTC.
+
+        If the column itself does not, `spelling` settles 01/02/2024, and the year `near` a century.
+        """
         times = self[column]
         if times.dtype.kind != "M":
-            times = self._parse_dates(column, day_first)
+            times = self._parse_dates(column, spelling, near)
         since = pd.to_datetime(times, utc=True) - pd.Timestamp("1970", tz="UTC").as_unit("s")
-        return (since.dt.total_seconds() / 86_400).to_numpy(np.float64, na_value=np.nan)
+        return (since.dt.total_seconds() / _DAY).to_numpy(np.float64, na_value=np.nan)
 
-    def day_first(self, column: str) -> bool | None:
-        """Whether dates that end in the year start with the day. None if nothing tells."""
-        values = pd.Series(_text(self[column]).unique(), dtype=str)
-        parts = values[values.str.fullmatch(_YEAR_LAST)].str.extract(_YEAR_LAST)
-        days = (parts[0].astype(int) > 12) | (parts[1] == ".")
-        months = parts[2].astype(int) > 12
-        if days.any() and months.any():
-            raise MetaFunError(
-                f"{self.name}: column {column!r} has both {values[days.idxmax()]!r} and "
-                f"{values[months.idxmax()]!r}; write its dates as YYYY-MM-DD"
-            )
-        return bool(days.any()) if days.any() or months.any() else None
+    def spelling(self, column: str) -> str:
+        """How the column writes its dates, or "" if it does not show or they are not text."""
+        return "" if self[column].dtype.kind == "M" else dates.evident(self._distinct(column))
+
+    def has_compact_dates(self, column: str) -> bool:
+        """Whether a column of numbers spells dates, as 20240131 does."""
+        start = self[column].iloc[:5].astype(str)  # Rules out most columns at little cost.
+        if not start.str.fullmatch(r" *[0-9.]{5,16} *").any():
+            return False
+        values = self._distinct(column)
+        return len(values) > 1 and bool(dates.compact_spelling(values))
 
     def refuse(self, column: str, wrong: np.ndarray | pd.Series, problem: str) -> NoReturn:
         """Raises an error about the first cell that is `wrong`."""
@@ -110,6 +124,8 @@ class Table:
         text = _without_gaps(_text(self[column]))
         gap, bare, percent = text.isna(), text, None
         if not (gap | text.str.fullmatch(_PLAIN)).all():
+            if (gap | text.str.lower().isin(["true", "false"])).all():
+                return text.str.lower().eq("true").astype(float).mask(gap)
             bare, percent = _bare(text), text.str.endswith("%")
             if sum(text.str.contains(sign, regex=False).any() for sign in _CURRENCIES) > 1:
                 raise MetaFunError(f"{self.name}: column {column!r} mixes currencies; use one")
@@ -141,32 +157,34 @@ class Table:
         """Those that some column of numbers leaves in no doubt."""
         marks: set[str] = set()
         for _, cells in self.frame.items():
-            if not _is_numeric(cells):
+            if cells.dtype.kind in "OU" and not is_nested(cells):
                 bare = _bare(_without_gaps(_text(cells)).dropna())
                 fitting = [mark for mark in ".," if _is_number(bare, mark).all()]
                 marks.update(fitting if len(fitting) == 1 else ())
         return sorted(marks)
 
-    def _parse_dates(self, column: str, day_first: bool | None) -> pd.Series:
-        text = _without_gaps(_text(self[column]))
-        values = pd.Series(text.dropna().unique(), dtype=str)
-        year_last = values.str.fullmatch(_YEAR_LAST)
-        if (evident := self.day_first(column)) is not None:
-            day_first = evident
-        if year_last.any() and day_first is None:
-            problem = "could be day/month or month/day; write the dates as YYYY-MM-DD"
-            self.refuse(column, text.isin(values[year_last]), problem)
-        parse = functools.partial(pd.to_datetime, errors="coerce", utc=True)
-        parts = [
-            parse(values[values.str.fullmatch(_YEAR_FIRST)], format="mixed"),
-            parse(values[values.str.fullmatch(_NAMED_MONTH)], format="mixed"),
-            parse(values[year_last], format="mixed", dayfirst=bool(day_first)),
-        ]
-        known = pd.concat([part.dt.as_unit("us") for part in parts])
-        times = known.set_axis(values[known.index]).reindex(text)
+    def _distinct(self, column: str) -> pd.Series:
+        values = pd.Series(self.text(column).unique(), dtype=str)
+        return _without_gaps(values).dropna().reset_index(drop=True)
+
+    def _parse_dates(self, column: str, spelling: str, near: int | None) -> pd.Series:
+        text, values = _without_gaps(self.text(column)), self._distinct(column)
+        try:
+            times = dates.read(values, spelling, near).set_axis(values).reindex(text)
+        except dates.Ambiguous as doubt:
+            problem, value = doubt.args
+            self.refuse(column, text == value, f"{problem}; write the dates as YYYY-MM-DD")
         if (wrong := times.isna().to_numpy() & text.notna().to_numpy()).any():
-            self.refuse(column, wrong, "is not a date; write it as YYYY-MM-DD")
+            self.refuse(column, wrong, "is not a date like the others; write it as YYYY-MM-DD")
         return times
+
+
+def is_nested(cells: pd.Series) -> bool:
+    """Whether they are lists, records or bytes, as those of a Parquet file can be."""
+    if cells.dtype.kind != "O" or isinstance(cells.dtype, pd.StringDtype):
+        return False
+    kinds = (list, tuple, dict, set, bytes, np.ndarray)
+    return any(isinstance(cell, kinds) for cell in cells.dropna().iloc[:1])
 
 
 def _is_numeric(cells: pd.Series) -> bool:
@@ -179,11 +197,6 @@ def _text(cells: pd.Series) -> pd.Series:
 
 def _without_gaps(text: pd.Series) -> pd.Series:
     return text.mask(text.str.lower().str.fullmatch(f"(?:{_GAP})"))
-
-
-def _is_date(text: pd.Series) -> pd.Series:
-    forms = (_YEAR_FIRST, _YEAR_LAST, _NAMED_MONTH)
-    return np.logical_or.reduce([text.str.fullmatch(form) for form in forms])
 
 
 def _bare(text: pd.Series) -> pd.Series:

@@ -9,6 +9,7 @@ import pandas as pd
 from jaxtyping import Bool, Float
 
 from metafun_jax.console import counted, some
+from metafun_jax.data.names import matches
 from metafun_jax.data.tables.cells import Kind, Table, Values
 from metafun_jax.data.tables.reading import folded
 
@@ -31,18 +32,16 @@ class Column:
     high: float = 0.0
     fill: float = 0.0  # Stands in for a gap.
     gaps: bool = False
-    day_first: bool | None = None
+    spelling: str = ""  # Of dates, where one like 01/02/2024 needs it.
     categories: tuple[str, ...] = ()
 
     @classmethod
-    def of_values(
-        cls, name: str, kind: Kind, values: Values, day_first: bool | None = None
-    ) -> "Column":
+    def of_values(cls, name: str, kind: Kind, values: Values) -> "Column":
         known = values[~np.isnan(values)]
         if not len(known):
             return cls(name, kind)
         low, fill, high = np.quantile(known, [0, 0.5, 1], method="lower").tolist()
-        return cls(name, kind, low, high, fill, len(known) < len(values), day_first)
+        return cls(name, kind, low, high, fill, len(known) < len(values))
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Column":
@@ -66,12 +65,18 @@ class Column:
 
     def values(self, table: Table) -> Values:
         if self.kind == "date":
-            return table.dates(self.name, self.day_first)
+            middle = 1970 + round((self.low + self.high) / 2 / 365.25)
+            return table.dates(self.name, self.spelling, middle if self.high > self.low else None)
         return table.numbers(self.name)
+
+    def spelled_as(self, table: Table) -> "Column":
+        """The same, reading doubtful dates as `table` writes them, if it shows how."""
+        spelling = table.spelling(self.name) if self.kind == "date" else ""
+        return dataclasses.replace(self, spelling=spelling) if spelling else self
 
     def category_features(self, table: Table, notes: Notes) -> Bool[np.ndarray, "rows width"]:
         found, names = _categories(table, self.name)
-        position = pd.Index(self.categories, dtype=str).get_indexer(names)
+        position = matches(names, self.categories)
         if len(unseen := names[position < 0]):
             notes.append(
                 f"{self.name!r} has categories that training had few or none of, which count as "
@@ -116,8 +121,7 @@ def fit_input(table: Table, name: str, kind: Kind, train: Bool[np.ndarray, " row
     else:
         remedy = "correct or empty the cell, or name the column in --category_columns"
         values = (table.dates(name) if kind == "date" else table.numbers(name, remedy))[train]
-        day_first = table.day_first(name) if kind == "date" else None
-        column = Column.of_values(name, kind, values, day_first)
+        column = Column.of_values(name, kind, values).spelled_as(table)
         varies = len(pd.unique(values)) > 1
     return column if varies else Column(name, "constant")
 

@@ -9,6 +9,7 @@ import pandas as pd
 from jaxtyping import Float
 
 from metafun_jax.console import counted, warn
+from metafun_jax.data.arrays import has_mask
 from metafun_jax.data.dataset import Spec
 from metafun_jax.data.tables.cells import Table
 from metafun_jax.data.tables.columns import Column, Notes
@@ -24,8 +25,10 @@ class Layout:
 
     inputs: tuple[Column, ...]
     outputs: tuple[Column, ...]
-    task: str
+    task: tuple[str, ...]
     label: str
+    unused: tuple[str, ...]  # The training table's other columns.
+    classes: Mapping[str, float] | None = None  # As `Spec.shared_classes`.
     forecast: Forecast | None = None
 
     @classmethod
@@ -36,8 +39,10 @@ class Layout:
         return cls(
             tuple(map(Column.from_json, stored["inputs"])),
             tuple(map(Column.from_json, stored["outputs"])),
-            stored["task"],
+            tuple(stored["task"]),
             stored["label"],
+            tuple(stored["unused"]),
+            stored["classes"],
             Forecast.of(spec),
         )
 
@@ -46,20 +51,34 @@ class Layout:
             "kind": "table",
             "inputs": [column.to_json() for column in self.inputs],
             "outputs": [column.to_json() for column in self.outputs],
-            "task": self.task,
+            "task": list(self.task),
             "label": self.label,
+            "unused": list(self.unused),
+            "classes": self.classes,
             "forecast": self.forecast and vars(self.forecast),
         }
 
     @property
     def names(self) -> list[str]:
         columns = [column.name for column in (*self.inputs, *self.outputs)]
-        return [name for name in (self.task, self.label, *columns) if name]
+        return [name for name in (*self.task, self.label, *columns) if name]
+
+    @property
+    def familiar(self) -> list[str]:
+        """Every column that the training table had."""
+        return [*self.names, *self.unused]
 
     @property
     def order(self) -> Column | None:
         name = self.forecast and self.forecast.order
         return next((column for column in self.inputs if column.name == name), None)
+
+    def spelled_as(self, *tables: Table) -> "Layout":
+        """The same, reading doubtful dates as the last of `tables` that shows how."""
+        inputs = self.inputs
+        for table in tables:
+            inputs = tuple(column.spelled_as(table) for column in inputs)
+        return dataclasses.replace(self, inputs=inputs)
 
     def features(self, table: Table, notes: Notes) -> Float[np.ndarray, "rows features"]:
         width = sum(column.width for column in self.inputs)
@@ -104,26 +123,33 @@ class Layout:
 def encode_inputs(spec: Spec, x: Any, name: str) -> Float[np.ndarray, "points features"]:
     """A data frame by its columns' names, or an array with the input columns in their order."""
     layout, notes = Layout.of(spec), Notes()
-    if isinstance(x, pd.DataFrame):
-        features = layout.features(Table(x, name), notes)
+    if isinstance(rows := as_rows(layout, x, name), Table):
+        features = layout.features(rows, notes)
     else:
-        names = [column.name for column in layout.inputs]
-        array = _matrix(x, names, name)
-        plain = all(column.kind in ("number", "constant") for column in layout.inputs)
-        if plain and array.dtype.kind in "iuf" and not np.isinf(array).any():
-            features = layout.array_features(array, name, notes)
-        else:
-            frame = pd.DataFrame(array, columns=names).infer_objects()
-            features = layout.features(Table(frame, name), notes)
+        features = layout.array_features(rows, name, notes)
     warn(name, notes)
     return features
 
 
+def as_rows(layout: Layout, x: Any, name: str) -> Table | Float[np.ndarray, "rows columns"]:
+    """Users' inputs as a table or, if they are plain numbers, as an array."""
+    if isinstance(x, pd.DataFrame):
+        return Table.of(x, name)
+    names = [column.name for column in layout.inputs]
+    array = _matrix(x, names, name)
+    plain = all(column.kind in ("number", "constant") for column in layout.inputs)
+    if plain and array.dtype.kind in "iuf" and not np.isinf(array).any():
+        return array
+    return Table(pd.DataFrame(array, columns=names).infer_objects(), name)
+
+
 def _matrix(x: Any, columns: list[str], name: str) -> np.ndarray:
     try:
-        array = np.asarray(x)
+        array = np.ma.asarray(x) if has_mask(x) else np.asarray(x)
     except ValueError:
         raise MetaFunError(f"{name} has rows of different lengths") from None
+    if isinstance(array, np.ma.MaskedArray):  # What a mask hides is a gap.
+        array = np.where(np.ma.getmaskarray(array), np.nan, array.data.astype(object))
     if array.ndim == 1 and (len(columns) == 1 or not len(array)):
         array = array.reshape(-1, len(columns))
     if array.shape[1:] != (len(columns),):

@@ -4,10 +4,11 @@ import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Int
 
 from metafun_jax.console import counted
 from metafun_jax.data.dataset import Spec
+from metafun_jax.errors import MetaFunError
 
 SLACK = 1 + 1e-5  # Keeps a time at exactly the horizon from being lost to rounding.
 
@@ -19,11 +20,23 @@ class Forecast:
     horizon: float  # In its units.
     window: int  # How many of the latest rows make the context.
     y_change: Sequence[float]  # Typical change within the horizon, in standardised units.
+    replicates: bool  # Whether a training task had many rows that share their time.
 
     @classmethod
     def of(cls, spec: Spec) -> "Forecast | None":
         stored = spec.format.get("forecast")
         return cls(**stored) if stored else None
+
+    def check_one_series(self, time: Float[np.ndarray, " rows"], y: np.ndarray, name: str) -> None:
+        """For a context that names no task. Rows that are copies of others do no harm."""
+        if self.replicates or len(np.unique(time)) == len(time):
+            return
+        time = np.unique(np.column_stack([time, y]), axis=0)[:, 0]
+        if in_doubled_task(np.zeros(len(time), int), time).any():
+            raise MetaFunError(
+                f"{name} has different outputs for the same {self.order!r}, as several tasks "
+                "would, and no training task did; name each row's task, or average those rows"
+            )
 
     def out_of_reach(self, ahead: Float[np.ndarray, " targets"]) -> list[str]:
         """Notes on the targets that training never asked for, by their lead on the context."""
@@ -37,3 +50,12 @@ class Forecast:
             for case, rows in cases.items()
             if rows.any()
         ]
+
+
+def in_doubled_task(
+    task: Int[np.ndarray, " rows"], time: Float[np.ndarray, " rows"]
+) -> Bool[np.ndarray, " rows"]:
+    """Which rows are in a task that repeats too many of its times for that to be a slip."""
+    sizes = np.bincount(task)
+    repeats = sizes - np.bincount(np.unique(task + 1j * time).real.astype(int))
+    return ((repeats > 1) & (5 * repeats >= sizes))[task]

@@ -4,46 +4,70 @@ import collections
 import csv
 import io
 import itertools
+import lzma
+import re
 import unicodedata
+import zipfile
+import zlib
 from collections.abc import Collection, Iterable
 from pathlib import Path
+from typing import IO
 
+import fsspec.compression
+import fsspec.utils
 import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
+import pyarrow.parquet
+import python_calamine
 
-from metafun_jax.config.data import TABLE_SUFFIXES
+from metafun_jax.config.data import TABLE_SUFFIXES, WORKBOOK_SUFFIXES
 from metafun_jax.console import counted, some
 from metafun_jax.errors import MetaFunError
 
 UNNAMED = "Unnamed: "  # Starts the name of a column with no heading, as in pandas.
+MAX_TEXT = 2**31  # Bytes, once unpacked.
 
 _DELIMITERS = "\t;|,"  # A tie goes to the first: commas are the likeliest to be inside cells.
 _HEAD_ROWS = 50  # The header is looked for among these.
+_BROKEN = (
+    *(pa.ArrowException, csv.Error, python_calamine.CalamineError),
+    *(OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile),  # From unpacking.
+)
 
 
 def read_table(path: Path, expected: Collection[str] = ()) -> pd.DataFrame:
-    """The cells of a table: as typed in Parquet, and otherwise as text, with "" for a blank.
+    """The cells of a table: as typed if the file has types, and otherwise as text ("" if blank).
 
     Titles above the header and blank rows are dropped. The index holds the row numbers that a
     spreadsheet would show. Names of `expected` columns help to find the header.
     """
-    if path.suffix.lower() not in TABLE_SUFFIXES or path.is_dir():
-        raise MetaFunError(f"{path} is not a table; give a .csv, .tsv or .parquet file")
-    try:
-        if path.suffix.lower() == ".parquet":
-            return _read_parquet(path)
-        return _read_text(path, {folded(name) for name in expected})
-    except UnicodeDecodeError:
-        raise MetaFunError(f"{path} is not UTF-8 text; save it as CSV UTF-8") from None
-    except (pa.ArrowException, csv.Error) as error:
-        raise MetaFunError(f"{path} is not a whole table ({error}); save it again") from None
+    name, wanted = path.name.lower(), set(map(folded, expected))
+    if not name.endswith(TABLE_SUFFIXES) or path.is_dir():
+        raise MetaFunError(f"{path} is not a table; give a .csv, .tsv, .xlsx or .parquet file")
+    with path.open("rb") as file:
+        try:
+            if name.endswith(".parquet"):
+                return _read_parquet(file)
+            if name.endswith(WORKBOOK_SUFFIXES):
+                return _read_workbook(path, file, wanted)
+            return _read_text(path, file, wanted)
+        except UnicodeDecodeError:
+            raise MetaFunError(f"{path} is not UTF-8 text; save it as CSV UTF-8") from None
+        except _BROKEN as error:
+            raise MetaFunError(f"{path} is not a whole table ({error}); save it again") from None
 
 
 def folded(name: object) -> str:
     """A name without the differences that people do not mean: letter case and spacing."""
     words = unicodedata.normalize("NFKC", str(name)).casefold().replace("_", " ").split()
     return " ".join(words)
+
+
+def with_index_columns(frame: pd.DataFrame) -> pd.DataFrame:
+    """The named levels of the index become columns too."""
+    levels = [name for name in frame.index.names if name is not None and name not in frame]
+    return frame.reset_index(levels).set_axis(frame.index) if levels else frame
 
 
 def matching_columns(frame: pd.DataFrame, name: str) -> list[str]:
@@ -61,44 +85,87 @@ def find_column(frame: pd.DataFrame, name: str, source: object) -> str:
     return matches[0]
 
 
-def _read_parquet(path: Path) -> pd.DataFrame:
-    # Arrow's types keep whole numbers whole beside gaps.
-    frame = pd.read_parquet(path, dtype_backend="pyarrow")
-    frame = frame.reset_index([name for name in frame.index.names if name not in (None, *frame)])
-    return frame.set_axis(pd.RangeIndex(1, len(frame) + 1))
+def _read_parquet(file: IO[bytes]) -> pd.DataFrame:
+    table = pyarrow.parquet.ParquetFile(file).read(use_pandas_metadata=True)
+    for index, field in enumerate(table.schema):
+        if pa.types.is_string_view(field.type) or pa.types.is_binary_view(field.type):
+            plain = pa.large_string() if pa.types.is_string_view(field.type) else pa.large_binary()
+            table = table.set_column(index, field.name, table[index].cast(plain))
+    # Arrow's types keep whole numbers whole beside gaps. Its extensions are pandas's own types.
+    frame = table.to_pandas(
+        types_mapper=lambda kind: (
+            None if isinstance(kind, pa.ExtensionType) else pd.ArrowDtype(kind)
+        )
+    )
+    return with_index_columns(frame).set_axis(pd.RangeIndex(1, len(frame) + 1))
 
 
-def _read_text(path: Path, expected: set[str]) -> pd.DataFrame:
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        text = file.read()
+def _read_workbook(path: Path, file: IO[bytes], expected: set[str]) -> pd.DataFrame:
+    """The one sheet whose header has the most expected names."""
+    sheets = pd.read_excel(
+        file, None, header=None, dtype=object, na_filter=False, engine="calamine"
+    )
+    heads = {
+        name: _filled(enumerate(sheet[:_HEAD_ROWS].astype(str).to_numpy().tolist(), 1))
+        for name, sheet in sheets.items()
+    }
+    found = {name: _fit(rows.values(), expected)[0] for name, rows in heads.items() if rows}
+    best = [name for name in found if found[name] == max(found.values())]
+    if not best:
+        raise MetaFunError(f"{path} is empty")
+    if len(best) > 1:
+        raise MetaFunError(f"{path} has a table in each of the sheets {some(best)}; keep only one")
+    line, header = _header(path, heads[best[0]], expected)
+    sheet = sheets[best[0]]
+    cells = _tidied(sheet.set_axis(sheet.index + 1).set_axis(header, axis=1).loc[line + 1 :])
+    return cells.mask(cells == "").apply(_typed)
+
+
+def _typed(cells: pd.Series) -> pd.Series:
+    """A sheet's column that mixes types is text, as it would be in a CSV file."""
+    cells = cells.infer_objects().convert_dtypes()
+    return cells.astype(str) if cells.dtype == object else cells
+
+
+def _read_text(path: Path, file: IO[bytes], expected: set[str]) -> pd.DataFrame:
+    unpack = fsspec.compression.compr[fsspec.utils.infer_compression(path.name)]
+    content = unpack(file, mode="r").read(MAX_TEXT + 1)
+    if len(content) > MAX_TEXT:
+        raise MetaFunError(f"{path} holds over {MAX_TEXT >> 30} GiB of text; save it as Parquet")
+    text = content.decode("utf-8-sig")
+    del content
     if not text.strip():
         raise MetaFunError(f"{path} is empty")
     head = list(itertools.islice(io.StringIO(text[: 2**22], newline=""), _HEAD_ROWS))
-    usual = "\t" if path.suffix.lower() == ".tsv" else ","
+    usual = "\t" if ".tsv" in path.name.lower() else ","
     fits = {each: _fit(_rows(head, each).values(), expected) for each in _DELIMITERS}
     delimiter = max(fits, key=lambda each: (*fits[each], not fits[each][1] and each == usual))
-    rows = _rows(head, delimiter)
-    if not rows:
-        raise MetaFunError(f"{path} has no header in its first {_HEAD_ROWS} rows; add one")
-    header_line = _header_line(rows, expected)
-    header = [name.strip() or f"{UNNAMED}{i}" for i, name in enumerate(rows[header_line])]
-    if repeated := [name for name, count in collections.Counter(header).items() if count > 1]:
-        raise MetaFunError(f"{path} has more than one column called {some(repeated)}; rename one")
-
-    body = text[len("".join(head[:header_line])) :]
-    frame = _parse(path, body, header, delimiter, header_line + 1)
-    filled = pd.DataFrame({name: frame[name].str.strip() != "" for name in header})
-    kept = [name for name in header if not name.startswith(UNNAMED) or filled[name].any()]
-    frame = frame.loc[filled.any(axis=1), kept]
+    line, header = _header(path, _rows(head, delimiter), expected)
+    body = text[len("".join(head[:line])) :]
+    frame = _parse(path, body, header, delimiter, line + 1)
+    _check_quotes(path, frame, body, delimiter)
+    frame = _tidied(frame)
     frame.attrs["delimiter"] = delimiter
     return frame
+
+
+def _tidied(frame: pd.DataFrame) -> pd.DataFrame:
+    """Without blank rows, and without blank columns that have no heading."""
+    filled = pd.DataFrame(
+        {name: cells.astype(str).str.strip() != "" for name, cells in frame.items()}
+    )
+    kept = [name for name in frame if not name.startswith(UNNAMED) or filled[name].any()]
+    return frame.loc[filled.any(axis=1), kept]
 
 
 def _rows(lines: list[str], delimiter: str) -> dict[int, list[str]]:
     """The rows that are not blank, by the line on which each ends."""
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    numbered = ((reader.line_num, row) for row in reader)
-    return {line: row for line, row in numbered if "".join(row).strip()}
+    return _filled((reader.line_num, row) for row in reader)
+
+
+def _filled(rows: Iterable[tuple[int, list[str]]]) -> dict[int, list[str]]:
+    return {line: row for line, row in rows if "".join(row).strip()}
 
 
 def _matches(row: list[str], expected: set[str]) -> int:
@@ -113,16 +180,20 @@ def _fit(rows: Collection[list[str]], expected: set[str]) -> tuple[int, int]:
     return found, alike if 2 * alike > len(rows) else 0
 
 
-def _header_line(rows: dict[int, list[str]], expected: set[str]) -> int:
+def _header(path: Path, rows: dict[int, list[str]], expected: set[str]) -> tuple[int, list[str]]:
     """The first row with the most expected names, and over half as full as the fullest."""
+    if not rows:
+        raise MetaFunError(f"{path} has no header in its first {_HEAD_ROWS} rows; add one")
 
     def filled(row: Iterable[str]) -> int:
         return sum(bool(cell.strip()) for cell in row)
 
     most = max(map(filled, rows.values()))
-    return max(
-        rows, key=lambda line: (_matches(rows[line], expected), 2 * filled(rows[line]) > most)
-    )
+    line = max(rows, key=lambda at: (_matches(rows[at], expected), 2 * filled(rows[at]) > most))
+    header = [name.strip() or f"{UNNAMED}{i}" for i, name in enumerate(rows[line])]
+    if repeated := [name for name, count in collections.Counter(header).items() if count > 1]:
+        raise MetaFunError(f"{path} has more than one column called {some(repeated)}; rename one")
+    return line, header
 
 
 def _parse(path: Path, body: str, header: list[str], delimiter: str, first: int) -> pd.DataFrame:
@@ -155,9 +226,22 @@ def _parse(path: Path, body: str, header: list[str], delimiter: str, first: int)
             "delete the row"
         ) from None
     numbers = pd.RangeIndex(first, first + len(table) + len(uneven))
-    frame = table.to_pandas().set_axis(numbers.delete([row.number - 1 for row in uneven]))
-    # The parser lets an open quote swallow the rest of the file.
-    last = frame.iat[-1, -1] if len(frame) else ""
-    if "\n" in last and body.endswith(last.replace('"', '""')):
-        raise MetaFunError(f"{path}, row {frame.index[-1]}: a quote is never closed; close it")
-    return frame
+    return table.to_pandas().set_axis(numbers.delete([row.number - 1 for row in uneven]))
+
+
+def _check_quotes(path: Path, frame: pd.DataFrame, body: str, delimiter: str) -> None:
+    """The parser lets a stray quote swallow rows, up to the next quote or the end of the file."""
+    if '"' not in body:
+        return
+    long = [cells[cells.str.contains("[\r\n]")] for _, cells in frame.items()]
+    # Prose has a space after each comma, and no tabs. Swallowed rows have their delimiters.
+    between_cells = re.escape(delimiter) + ("" if delimiter == "\t" else r"(?!\s)")
+    position = 0
+    for row, cell in pd.concat(long).sort_index(kind="stable").items():
+        position = body.find('"' + cell.replace('"', '""') + '"', position)
+        delimiters, breaks = (len(re.findall(each, cell)) for each in (between_cells, "\r\n?|\n"))
+        if position < 0 or 0 < delimiters == breaks * (frame.shape[1] - 1):
+            raise MetaFunError(
+                f"{path}, row {row}: a quote is never closed in its row, so later rows would join "
+                f"{cell[:40]!r}; close or delete it"
+            )

@@ -16,7 +16,7 @@ from metafun_jax.data.splits import SPLITS, in_split
 from metafun_jax.data.tables import baselines
 from metafun_jax.data.tables.columns import Notes
 from metafun_jax.data.tables.encoding import Layout
-from metafun_jax.data.tables.forecast import Forecast
+from metafun_jax.data.tables.forecast import Forecast, in_doubled_task
 from metafun_jax.data.tables.samplers import find_cuts, forecast_picker, task_picker
 from metafun_jax.errors import MetaFunError
 
@@ -69,7 +69,9 @@ def with_forecast(rows: Rows, config: DataConfig, spec: Spec, order: str) -> Spe
         last = cuts.row + cuts.future - 1
         change = np.abs(y[last] - y[cuts.row - 1]).mean(0)
         y_change = np.where(change > 0, change, 1).tolist()
-        forecast = Forecast(order, feature, horizon, window, y_change)
+        forecast = Forecast(
+            order, feature, horizon, window, y_change, bool(in_doubled_task(task, time).any())
+        )
         # Time gets the spread that it has within an episode, not within the table.
         span = np.mean(time[last] - time[cuts.row - np.minimum(cuts.past, window)])
         scale = spec.x_scaling.scale.copy()

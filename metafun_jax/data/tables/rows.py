@@ -12,6 +12,7 @@ from metafun_jax.data.splits import SPLIT_NAMES
 from metafun_jax.data.tables.cells import Table
 from metafun_jax.data.tables.columns import Column, Notes
 from metafun_jax.data.tables.reading import folded
+from metafun_jax.data.tables.tasks import task_names
 
 
 def labelled(
@@ -33,9 +34,8 @@ def labelled(
     return table.where(keep), y.reshape(len(outputs), len(table)).T[keep]
 
 
-def with_company(table: Table, column: str, notes: Notes) -> Bool[np.ndarray, " rows"]:
+def with_company(names: pd.Series, notes: Notes) -> Bool[np.ndarray, " rows"]:
     """Which rows are not alone in their task, as a row of totals is. Notes the others."""
-    names = table.text(column)
     keep = names.duplicated(keep=False).to_numpy()
     if len(alone := names[~keep]):
         notes.append(f"left out {counted(len(alone), 'task')} with only one row: {some(alone)}")
@@ -47,14 +47,16 @@ def blank(table: Table, column: str) -> np.ndarray:
 
 
 def groups(
-    table: Table, column: str, notes: Notes
+    table: Table, columns: Sequence[str], notes: Notes
 ) -> tuple[Int[np.ndarray, " rows"], Shaped[np.ndarray, " groups"]]:
     """Each row's task or class, as an index into their sorted names."""
-    index, names = pd.factorize(table.text(column), sort=True)
+    index, names = pd.factorize(task_names(table, columns), sort=True)
     names = names.to_numpy(object)
     counts = collections.Counter(name.casefold() for name in names)
     if alike := sorted((name for name in names if counts[name.casefold()] > 1), key=str.casefold):
-        notes.append(f"{column!r} has names that differ only in case, kept apart: {some(alike, 4)}")
+        notes.append(
+            f"{some(columns)} has names that differ only in case, kept apart: {some(alike, 4)}"
+        )
     return index, names
 
 

@@ -77,8 +77,8 @@ def task_picker(
     task: Int[np.ndarray, " rows"], y: np.ndarray, shots: Range, queries: Range
 ) -> TaskPicker:
     _, start, size = np.unique(task, return_index=True, return_counts=True)
-    shots = _at_most(shots, size.max() - 1)
-    return TaskPicker(y, start, size, shots, _at_most(queries, size.max() - shots.low))
+    shots = shots.at_most(size.max() - 1)
+    return TaskPicker(y, start, size, shots, queries.at_most(size.max() - shots.low))
 
 
 def forecast_picker(
@@ -91,7 +91,7 @@ def forecast_picker(
     enough = cuts.past >= np.minimum(shots.low, longest_here)
     cuts = Cuts(*(part[enough] for part in cuts))
     _, start, size = np.unique(owner[enough], return_index=True, return_counts=True)
-    sizes = _at_most(shots, cuts.past.max()), _at_most(queries, cuts.future.max())
+    sizes = shots.at_most(cuts.past.max()), queries.at_most(cuts.future.max())
     return ForecastPicker(y, start, size, *sizes, cuts)
 
 
@@ -105,7 +105,3 @@ def find_cuts(
     future = np.searchsorted(task + 1j * time, limit, side="right") - row
     past = row - np.searchsorted(task, task[row])
     return Cuts(*(part[future > 0] for part in (row, past, future)))
-
-
-def _at_most(sizes: Range, most: Int[Any, ""]) -> Range:
-    return Range(*(min(end, int(most)) for end in sizes))

@@ -4,15 +4,15 @@ import dataclasses
 from pathlib import Path
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 
 from metafun_jax.config import DataConfig
 from metafun_jax.console import some
 from metafun_jax.data.classes import labelled_dataset
 from metafun_jax.data.dataset import Dataset, Spec
 from metafun_jax.data.scaling import Scaling
-from metafun_jax.data.splits import SPLITS, in_split, split_groups
-from metafun_jax.data.tables import roles, rows
+from metafun_jax.data.splits import SPLITS, Groups, in_split, remember, split_groups
+from metafun_jax.data.tables import frequencies, roles, rows, tasks
 from metafun_jax.data.tables.cells import Kind, Table
 from metafun_jax.data.tables.columns import Column, Notes, fit_input
 from metafun_jax.data.tables.encoding import Layout
@@ -23,34 +23,44 @@ from metafun_jax.errors import MetaFunError
 
 def load(config: DataConfig, spec: Spec | None) -> Dataset:
     roles.check_flags(config)
-    stored, notes = _stored_layout(spec, config) if spec else None, Notes()
+    stored = _stored_layout(spec, config) if spec else None
     expected = [name for _, name in roles.named_columns(config)]
     table = Table(read_table(Path(config.data), expected), config.data)
     if not len(table):
         raise MetaFunError(f"{table.name} has no rows below its header")
-    kinds = {} if stored else roles.input_kinds(table, config, notes)
-    order = _order_column(table, config, kinds, stored)
-    y_columns = [column.name for column in stored.outputs] if stored else config.y_columns
-    texts = [name for name in (config.task_column, config.label_column) if name]
-    table, y = rows.labelled(table, texts, y_columns, order, notes)
-    if config.task_column:
-        keep = rows.with_company(table, config.task_column, notes)
-        table, y = table.where(keep), y[keep]
-    if not len(table):
-        raise MetaFunError(f"{table.name} has no usable rows: {'; '.join(notes)}")
+    config = dataclasses.replace(config, task_column=tasks.task_columns(table, config.task_column))
+    notes = Notes()
+    try:
+        kinds = {} if stored else roles.input_kinds(table, config, notes)
+        order = _order_column(table, config, kinds, stored)
+        table, y = _usable_rows(table, config, stored, order, notes)
+    except MetaFunError as error:
+        raise MetaFunError(f"{error}{roles.reshaping_hint(table)}") from None
 
-    group, names = rows.groups(table, config.task_column or config.label_column, notes)
-    what = ("task", 1) if config.task_column else ("class", config.ways)
-    given = _given_splits(table, config, stored is not None, notes)
-    split = split_groups(group, names, given, config, *what)[group]
+    group, names = rows.groups(table, config.task_column or [config.label_column], notes)
+    groups = Groups("task" if config.task_column else "class", names, group)
+    if order:
+        remedy = "name a task by more columns, as in --task_column=shop,item"
+        tasks.check_one_series(table, group, order.values(table), expected, remedy)
+    given, seen = _given_splits(table, config, stored is not None, notes), spec.seen if spec else {}
+    split = split_groups(groups, given, config, seen, 1 if config.task_column else config.ways)[
+        group
+    ]
+    label, classes = group, names
+    if config.task_column and config.label_column:
+        label, classes = rows.groups(table, [config.label_column], notes)
     if stored is None:
         train = in_split(split, "train", config)
         layout = _fit_layout(table, config, kinds, y, train, notes)
+        if config.sampled:
+            shared = frequencies.shared_classes(group[train], label[train], classes)
+            layout = dataclasses.replace(layout, classes=shared)
     else:
         layout = dataclasses.replace(stored, task=config.task_column, label=config.label_column)
 
     # Differences between the splits of one table are no news. Those from a trained model's are.
     x = layout.features(table, notes if stored else Notes())
+    memory = remember(groups, split, seen, x, y)
     if spec is None:
         y_scaling = Scaling.fit(y[train]) if config.y_columns else None
         spec = Spec(config.task, x.shape[1:], y.shape[1], _x_scaling(x[train]), y_scaling)
@@ -62,14 +72,27 @@ def load(config: DataConfig, spec: Spec | None) -> Dataset:
             spec = with_forecast(data, config, spec, order.name)
         dataset = regression_dataset(data, names, config, spec, notes)
     else:
-        label, classes = group, names
-        if config.task_column:
-            label, classes = rows.groups(table, config.label_column, notes)
         assert spec.x_scaling is not None
         x, task = spec.x_scaling.apply(x).astype(np.float32), group if config.task_column else None
         dataset = labelled_dataset(x, label, classes, split, config, spec, task)
+        if config.sampled:
+            dataset = frequencies.as_samples(dataset, x, group, label, classes, split, config)
     summary = (f"Read {table.name}", *dataset.summary, *_describe(Layout.of(spec)), *notes)
-    return dataclasses.replace(dataset, summary=summary)
+    return dataclasses.replace(dataset, summary=summary, memory=memory)
+
+
+def _usable_rows(
+    table: Table, config: DataConfig, stored: Layout | None, order: Column | None, notes: Notes
+) -> tuple[Table, Float[np.ndarray, "rows outputs"]]:
+    y_columns = [column.name for column in stored.outputs] if stored else config.y_columns
+    texts = [name for name in (*config.task_column, config.label_column) if name]
+    table, y = rows.labelled(table, texts, y_columns, order, notes)
+    if config.task_column:
+        keep = rows.with_company(tasks.task_names(table, config.task_column), notes)
+        table, y = table.where(keep), y[keep]
+    if not len(table):
+        raise MetaFunError(f"{table.name} has no usable rows: {'; '.join(notes)}")
+    return table, y
 
 
 def _stored_layout(spec: Spec, config: DataConfig) -> Layout:
@@ -88,6 +111,16 @@ def _stored_layout(spec: Spec, config: DataConfig) -> Layout:
                 f"the model was trained with --{flag}={','.join(known)}; give the same, or train "
                 "a new one without --init_from"
             )
+    if config.sampled != (layout.classes is not None):
+        trained = (
+            "--frequencies=balanced"
+            if config.sampled
+            else "--task_column and natural --frequencies"
+        )
+        raise MetaFunError(
+            f"the model was trained with {trained}; give the same, or train a new one without "
+            "--init_from"
+        )
     return layout
 
 
@@ -135,7 +168,15 @@ def _fit_layout(
         Column.of_values(name, "number", values)
         for name, values in zip(config.y_columns, y[train].T, strict=True)
     )
-    return Layout(inputs, outputs, config.task_column, config.label_column)
+    taken = {
+        *kinds,
+        *(
+            find_column(table.frame, name, table.name)
+            for name in (*config.task_column, *config.y_columns)
+        ),
+    }
+    unused = tuple(str(name) for name in table.frame.columns if name not in taken)
+    return Layout(inputs, outputs, config.task_column, config.label_column, unused)
 
 
 def _x_scaling(x: np.ndarray) -> Scaling:
@@ -146,11 +187,16 @@ def _x_scaling(x: np.ndarray) -> Scaling:
 
 def _describe(layout: Layout) -> list[str]:
     lines = {
-        "task": layout.task,
+        "task": ", ".join(layout.task),
         "label": layout.label,
         "outputs": ", ".join(column.name for column in layout.outputs),
         "inputs": ", ".join(column.describe() for column in layout.inputs if column.width),
     }
+    if layout.classes is not None:
+        shares = [f"{name} ({share:.1%})" for name, share in layout.classes.items()]
+        lines["classes"] = (
+            f"at their natural frequencies. Any task can have {some(shares, 10) or 'its own'}"
+        )
     if forecast := layout.forecast:
         lines["forecast"] = (
             f"up to {forecast.horizon:g} ahead in {forecast.order}, from the latest "

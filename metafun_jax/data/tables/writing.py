@@ -6,7 +6,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
 
-from metafun_jax.config.data import TABLE_SUFFIXES
+from metafun_jax.config.data import OUTPUT_SUFFIXES
+from metafun_jax.data.tables.cells import is_nested
 from metafun_jax.errors import MetaFunError
 from metafun_jax.files import replacing
 
@@ -21,7 +22,7 @@ def write_table(frame: pd.DataFrame, path: Path) -> None:
     In the first two, text that a spreadsheet would run as a formula gets an apostrophe in front.
     """
     suffix = path.suffix.lower()
-    if suffix not in TABLE_SUFFIXES:
+    if suffix not in OUTPUT_SUFFIXES:
         raise MetaFunError(f"{path} must end in .csv, .tsv or .parquet")
     with replacing(path) as draft:
         if suffix == ".parquet":
@@ -48,6 +49,6 @@ def write_table(frame: pd.DataFrame, path: Path) -> None:
 def _inert(cells: pd.Series) -> pd.Series:
     if pd.api.types.is_numeric_dtype(cells):
         return cells
-    text = cells.astype(str)
+    text = (cells.astype(object).map(str, "ignore") if is_nested(cells) else cells).astype(str)
     formula = text.str.match(_FORMULA) & ~text.str.fullmatch(_SIGNED_NUMBER)
     return text.mask(formula, "'" + text) if formula.any() else text
