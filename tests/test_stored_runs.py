@@ -12,7 +12,7 @@ from helpers import metrics
 
 from metafun_jax import configure, load, train
 from metafun_jax.runs.checkpoints import ITEMS, restore
-from metafun_jax.runs.directory import FORMAT_VERSION
+from metafun_jax.runs.migrations import FORMAT_VERSION
 
 STORED = Path(__file__).with_name("stored_runs")
 every_run = pytest.mark.parametrize(

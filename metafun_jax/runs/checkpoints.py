@@ -3,16 +3,18 @@
 Saving them together keeps them consistent whenever the process dies. The newest two are kept.
 """
 
+import contextlib
 import dataclasses
 import json
 import os
+import re
 import shutil
+import tempfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 import orbax.checkpoint.experimental.v1 as ocp
 
@@ -27,6 +29,8 @@ ITEMS = ("initial", "best", "latest", "state")  # The state is all that training
 _KEPT = 2
 _PROGRESS = "progress.json"
 _SCRATCH = "scratch"  # Checkpoints pass through here on their way in and out.
+_PLAIN_PATH = re.compile(r"(/[A-Za-z0-9_.-]+)+")
+_TENSORSTORE_DAMAGE = ("DATA_LOSS", "NOT_FOUND", "OUT_OF_RANGE")
 
 
 @dataclasses.dataclass
@@ -43,19 +47,28 @@ class Progress:
     rows: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # Of metrics.jsonl.
 
 
-def save(workdir: Path, items: Mapping[str, Arrays], progress: Progress) -> None:
-    """Writes a checkpoint, which appears whole or not at all. Every process calls this."""
+class _BadChecksum(ValueError):
+    pass
+
+
+def save(
+    workdir: Path, items: Mapping[str, Arrays], progress: Progress, *, verify: bool = False
+) -> None:
+    """Writes a checkpoint, which appears whole or not at all. One process calls this.
+
+    With `verify`, it appears only once it has been read back.
+    """
     root = workdir / CHECKPOINTS
     draft, final = root / _SCRATCH / "new", root / str(progress.step)
-    if jax.process_index() > 0:  # The first writes, but Orbax waits for all of them.
-        ocp.save_checkpointables(draft, dict(items))
-        return
     shutil.rmtree(draft.parent, ignore_errors=True)
     try:
         draft.parent.mkdir(parents=True)
-        ocp.save_checkpointables(draft, dict(items))
+        with _orbax(draft) as path:
+            ocp.save_checkpointables(path, dict(items))
         stored = {"progress": vars(progress), "checksums": _checksums(items)}
         write_text(draft / _PROGRESS, json.dumps(stored | {"checksum": _checksum_of(stored)}))
+        if verify:
+            _read(draft, list(items))
         # Later steps are here only if they were damaged. Renaming is atomic; deleting is not.
         earlier = [step for step in saved_steps(workdir) if step < progress.step]
         for step in set(saved_steps(workdir)) - set(earlier):
@@ -63,7 +76,7 @@ def save(workdir: Path, items: Mapping[str, Arrays], progress: Progress) -> None
         os.rename(draft, final)
         for step in earlier[_KEPT - 1 :]:
             os.rename(root / str(step), draft.with_name(str(step)))
-    except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
+    except Exception as error:  # Orbax and TensorStore raise many types, for a full disk too.
         raise MetaFunError(
             f"cannot write a checkpoint in {root}: {_gist(error)}. Earlier ones are whole; make "
             "room or allow writing, then run the same command again"
@@ -82,10 +95,14 @@ def restore(
         path = workdir / CHECKPOINTS / str(untried[0])
         try:
             return _read(path, names)
-        except Exception as error:  # Damage surfaces as many types, from several libraries.
+        except Exception as error:
             failed.add(untried[0])
-            if path.exists():
-                say(f"Checkpoint {path} is damaged ({_gist(error)}); trying the one before.")
+            if not path.exists():
+                continue
+            # Training on from the one before would delete this one, so it must truly be lost.
+            if not _is_damage(_root_cause(error)):
+                raise MetaFunError(f"cannot read the checkpoint {path}: {_gist(error)}") from error
+            say(f"Checkpoint {path} is damaged ({_gist(error)}); trying the one before.")
     if failed:
         raise MetaFunError(f"every checkpoint in {workdir} is damaged; restore them from a copy")
     return None
@@ -93,28 +110,39 @@ def restore(
 
 def saved_steps(workdir: Path) -> list[int]:
     """Newest first."""
-    names = (path.name for path in (workdir / CHECKPOINTS).glob("*"))
+    try:
+        names = os.listdir(workdir / CHECKPOINTS)
+    except FileNotFoundError:
+        return []
     return sorted((int(name) for name in names if name.isdigit()), reverse=True)
 
 
 def _read(path: Path, names: Sequence[str]) -> tuple[dict[str, Arrays], Progress]:
     stored = json.loads((path / _PROGRESS).read_text(encoding="utf-8"))
     if stored.pop("checksum") != _checksum_of(stored):
-        raise ValueError(f"{_PROGRESS} fails its checksum")
-    with _alone():
-        items = ocp.load_checkpointables(path, dict.fromkeys(names))
+        raise _BadChecksum(f"{_PROGRESS} fails its checksum")
+    with _orbax(path) as alias:
+        items = ocp.load_checkpointables(alias, dict.fromkeys(names))
     if _checksums(items) != {name: stored["checksums"][name] for name in names}:
-        raise ValueError("its arrays fail their checksum")
+        raise _BadChecksum("its arrays fail their checksum")
     return items, Progress(**stored["progress"])
 
 
-def _alone() -> ocp.Context:
-    """Every process holds all the weights, so each reads them without waiting for others."""
-    context = ocp.Context()
-    context.multiprocessing.primary_host = jax.process_index()
-    context.multiprocessing.active_processes = {jax.process_index()}
-    context.multiprocessing.barrier_sync_key_prefix = f"process{jax.process_index()}"
-    return context
+@contextlib.contextmanager
+def _orbax(path: Path) -> Iterator[Path]:
+    """Has Orbax work in this process alone, and gives a name for `path` that it cannot misread."""
+    # Every process holds all the weights. On a TPU slice, Orbax's number for it is not JAX's.
+    process, context = ocp.multihost.process_index(), ocp.Context()
+    context.multiprocessing.primary_host = process
+    context.multiprocessing.active_processes = {process}
+    context.multiprocessing.barrier_sync_key_prefix = f"process{process}"
+    with context, contextlib.ExitStack() as stack:
+        # Orbax takes brackets for a pattern, and TensorStore a backslash for a separator.
+        if not _PLAIN_PATH.fullmatch(str(path)):
+            link = Path(stack.enter_context(tempfile.TemporaryDirectory()), "link")
+            link.symlink_to(path.parent.absolute(), target_is_directory=True)
+            path = link / path.name
+        yield path
 
 
 def _checksums(items: Mapping[str, Arrays]) -> dict[str, dict[str, int]]:
@@ -128,5 +156,16 @@ def _checksum_of(stored: Mapping[str, Any]) -> int:
     return zlib.crc32(json.dumps(stored).encode())
 
 
-def _gist(error: Exception) -> str:
-    return str(error).partition("\n")[0].partition(" [")[0][:300] or type(error).__name__
+def _is_damage(error: BaseException) -> bool:
+    """Whether stored bytes are missing or wrong, rather than out of reach."""
+    kinds = (_BadChecksum, FileNotFoundError, KeyError, json.JSONDecodeError, UnicodeDecodeError)
+    return isinstance(error, kinds) or str(error).startswith(_TENSORSTORE_DAMAGE)
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    return _root_cause(error.__cause__) if error.__cause__ else error
+
+
+def _gist(error: BaseException) -> str:
+    cause = _root_cause(error)
+    return re.split(r"\n| \[\w+=| \[source", str(cause))[0][:300] or type(cause).__name__

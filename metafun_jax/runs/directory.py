@@ -1,23 +1,19 @@
-"""A run's record, config.json, and the lock that lets one trainer at a time write beside it."""
+"""A run's record, config.json, and the names of the files beside it."""
 
-import contextlib
 import dataclasses
 import json
 import os
-from collections.abc import Iterator
 from pathlib import Path
-
-import filelock
 
 from metafun_jax.config import Config
 from metafun_jax.config.options import as_text
 from metafun_jax.data.dataset import Spec
-from metafun_jax.errors import MetaFunError, RunBusy
-from metafun_jax.files import write_text
-
-FORMAT_VERSION = 1
+from metafun_jax.errors import MetaFunError
+from metafun_jax.files import check_output, head, local_path, write_text
+from metafun_jax.runs.migrations import FORMAT_VERSION, migrate
 
 RECORD = "config.json"
+SEEN = "seen.json"
 CHECKPOINTS = "checkpoints"
 METRICS = "metrics.jsonl"
 TENSORBOARD = "tensorboard"
@@ -47,7 +43,7 @@ class Record:
 
     @classmethod
     def read(cls, workdir: str | os.PathLike[str]) -> "Record":
-        path = Path(workdir).expanduser().resolve() / RECORD
+        path = local_path(workdir, "workdir").resolve() / RECORD
         if not path.is_file():
             raise MetaFunError(f"{workdir} is not a run directory: it has no {RECORD}")
         try:
@@ -57,6 +53,7 @@ class Record:
                     f"{workdir} has format version {stored['format_version']}, and this release "
                     f"reads up to {FORMAT_VERSION}; upgrade metafun-jax"
                 )
+            migrate(stored)
             spec = Spec.from_json(stored["spec"])
             config = Config.from_options(path.parent, spec.task, stored["options"])
             return cls(config, spec, stored["fingerprint"], stored["custom_model"])
@@ -98,19 +95,7 @@ def existing_record(workdir: Path) -> Record | None:
     """The run in `workdir`, or None if a new one can start there without overwriting anything."""
     if (workdir / RECORD).exists():
         return Record.read(workdir)
+    check_output(workdir / SEEN, lambda path: head(path).startswith('{"inherited": '))
     for name in (CHECKPOINTS, METRICS, TENSORBOARD, LEARNING_CURVE, FIT):
-        if (workdir / name).exists():
-            raise MetaFunError(f"{workdir} has {name} but no {RECORD}; choose another --workdir")
+        check_output(workdir / name)
     return None
-
-
-@contextlib.contextmanager
-def locked(workdir: Path) -> Iterator[None]:
-    """Holds the directory's lock. The system releases it however the process ends."""
-    workdir.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = filelock.FileLock(workdir / ".lock").acquire(blocking=False)
-    except filelock.Timeout:
-        raise RunBusy(f"another process is training in {workdir}; stop it first") from None
-    with lock:
-        yield

@@ -1,7 +1,6 @@
 """The metrics of a run, as metrics.jsonl and as TensorBoard events."""
 
 import json
-import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,8 +21,7 @@ class MetricsLog:
     def __init__(self, workdir: Path, rows: Sequence[Row]):
         self._path = workdir / METRICS
         write_text(self._path, "".join(json.dumps(row) + "\n" for row in rows))
-        shutil.rmtree(workdir / TENSORBOARD, ignore_errors=True)
-        (workdir / TENSORBOARD).mkdir()
+        (workdir / TENSORBOARD).mkdir(exist_ok=True)
         # SummaryWriter would write from a thread, where a full disk goes unreported.
         self._events = RecordWriter(str(workdir / TENSORBOARD / "events.out.tfevents.metafun"))
         self._events.write(Event(file_version="brain.Event:2").SerializeToString())

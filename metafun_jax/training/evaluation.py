@@ -9,12 +9,15 @@ import numpy as np
 
 from metafun_jax.config import DataConfig, EvalConfig, Range
 from metafun_jax.config.options import option_types
-from metafun_jax.console import say
+from metafun_jax.console import say, some
 from metafun_jax.data.custom import EpisodeFunction
+from metafun_jax.data.dataset import Dataset
 from metafun_jax.data.samplers import Sampler
 from metafun_jax.data.sources import load_dataset
+from metafun_jax.data.splits import Seen
 from metafun_jax.errors import MetaFunError
 from metafun_jax.models.build import ModelFactory
+from metafun_jax.runs import seen
 from metafun_jax.runs.directory import Record
 from metafun_jax.runs.trained import TrainedRun, read_weights
 from metafun_jax.training import sharding
@@ -38,17 +41,7 @@ class Evaluation:
         self.run = TrainedRun.open(workdir, options.checkpoint, model_factory)
         record = self.run.record
         data = dataclasses.replace(record.config.data, data=options.data or record.config.data.data)
-        self.dataset = load_dataset(data, record.spec, episode_fn)
-        if options.data is not None and sharding.is_writer():
-            say("\n".join(self.dataset.summary))
-        unchanged = self.dataset.fingerprint == record.fingerprint
-        if options.data is None and not unchanged:
-            raise MetaFunError(
-                f"{data.data} has changed since training, so its splits may leak; name it with "
-                "--data to score it all the same"
-            )
-        if options.split == "all" and unchanged and data.source not in ("sinusoid", "gp", "custom"):
-            raise MetaFunError("--split=all would score the training data; it is for other --data")
+        self.dataset = _load(record, data, options, episode_fn)
         self.sizes = episode_sizes(data, record, options)
         self.sampler = self.dataset.sampler(options.split, self.sizes)
         self.facts = self.sampler.facts() if isinstance(self.sampler, Sampler) else {}
@@ -118,6 +111,43 @@ def evaluate(
     }
 
 
+def _load(
+    record: Record, data: DataConfig, options: EvalConfig, episode_fn: EpisodeFunction | None
+) -> Dataset:
+    """The data, split so that the model is tested on nothing that it has learned from."""
+
+    def load(met: Seen) -> Dataset:
+        return load_dataset(data, dataclasses.replace(record.spec, seen=met), episode_fn)
+
+    if data.source in ("sinusoid", "gp", "custom"):
+        return load({})
+    if options.data is None:
+        dataset = load(seen.inherited(record))
+        if dataset.fingerprint != record.fingerprint:
+            raise MetaFunError(
+                f"{data.data} has changed since training; name it with --data to score the part "
+                "that the run has not learned from"
+            )
+        # In format 1, a run split its data without regard to its --init_from.
+        if options.split == "test" and record.config.training.init_from and not dataset.spec.seen:
+            dataset = load(seen.recall(record) or {})
+    else:
+        dataset = load((met := seen.recall(record)) or {})
+        if met is None and options.split == "test" and dataset.fingerprint != record.fingerprint:
+            raise MetaFunError(
+                f"{record.config.workdir} does not record what it was trained on, and "
+                f"{record.config.data.data} has changed or gone; restore that, or give "
+                "--split=all if none of it is in --data"
+            )
+        if sharding.is_writer():
+            say("\n".join(dataset.summary))
+    repeated = dataset.memory.repeated
+    if options.split == "all" and (repeated or dataset.fingerprint == record.fingerprint):
+        names = f" ({some(repeated)})" if repeated else ""
+        raise MetaFunError(f"--split=all would score the training data{names}; use --split=test")
+    return dataset
+
+
 def episode_sizes(data: DataConfig, record: Record, options: EvalConfig) -> DataConfig:
     """The run's episode sizes, with those of `options` in their place."""
     given = {
@@ -131,6 +161,6 @@ def episode_sizes(data: DataConfig, record: Record, options: EvalConfig) -> Data
         raise MetaFunError("--ways has no effect in regression; remove it")
     if given:
         given["max_points"] = 0
-    if data.source == "table" and record.spec.task == "regression":
+    if data.sampled or (data.source == "table" and record.spec.task == "regression"):
         given.setdefault("queries", Range(_TABLE_TARGETS, _TABLE_TARGETS))
     return dataclasses.replace(data, **given)

@@ -17,7 +17,7 @@ from metafun_jax.errors import Diverged, Interrupted, MetaFunError
 from metafun_jax.models.build import ModelFactory
 from metafun_jax.runs import checkpoints
 from metafun_jax.runs.checkpoints import Progress
-from metafun_jax.runs.directory import locked
+from metafun_jax.runs.lock import locked
 from metafun_jax.runs.trained import check_weights, structure_of
 from metafun_jax.training import sharding
 from metafun_jax.training.evaluation import episode_sizes
@@ -51,10 +51,14 @@ def train(
       MetaFunError: for bad input, or `Diverged` for a non-finite loss.
       Interrupted: after saving, on SIGTERM or Ctrl-C.
     """
-    with locked(config.workdir) if sharding.is_writer() else contextlib.nullcontext():
+    with contextlib.ExitStack() as stack:
+        # A host that left while the others were starting would keep them waiting.
+        if jax.distributed.is_initialized():
+            stop = stack.enter_context(stop_requests(stop))
+        check_lock = stack.enter_context(locked(config.workdir)) if sharding.is_writer() else None
         trainer = Trainer(config, model_factory, episode_fn)
         with stop_requests(stop) as requested, trainer.reporter:
-            trainer.run(requested)
+            trainer.run(requested, check_lock)
         return trainer.progress
 
 
@@ -84,14 +88,15 @@ class Trainer:
                 Progress(self.options.steps),
             )
         self.saved, self.progress = restored
+        self.has_saved = False
         check_weights(self.structure, self.saved["latest"], f"the weights in {config.workdir}")
         self._follow_steps()
         self.stepper = Stepper(self.structure, sampler, self.options, self.progress.cycle_start)
         self.state = self._restore_state()
         sharding.largest(0)  # Every process has read the directory before the writer changes it.
-        self.reporter = Reporter(self.record, self.progress)
+        self.reporter = Reporter(self.record, self.progress, dataset.memory.seen)
 
-    def run(self, stop: threading.Event) -> None:
+    def run(self, stop: threading.Event, check_lock: Callable[[], None] | None) -> None:
         progress, options = self.progress, self.options
         started = time.monotonic() - progress.seconds
         if not progress.rows and self.validate:
@@ -109,6 +114,8 @@ class Trainer:
             pace = math.ceil(_SYNC_SECONDS * count / (time.monotonic() - before))
             stride, stopping = sharding.largest(pace, stop.is_set())
 
+            if check_lock:
+                check_lock()
             if progress.step % options.eval_every == 0 or progress.step == options.steps:
                 self._log()
             self.reporter.advance()
@@ -173,7 +180,11 @@ class Trainer:
             self.saved["best"], self.progress.best_step = self.saved["latest"], self.progress.step
         state: dict[str, np.ndarray] = {}
         _name_leaves(self.state, lambda name, leaf: state.setdefault(name, sharding.fetch(leaf)))
-        checkpoints.save(self.record.config.workdir, self.saved | {"state": state}, self.progress)
+        if sharding.is_writer():
+            workdir, items = self.record.config.workdir, self.saved | {"state": state}
+            checkpoints.save(workdir, items, self.progress, verify=not self.has_saved)
+        self.has_saved = True
+        sharding.largest(0)  # No process reports a save before it is there.
 
     def _finite_weights(self) -> checkpoints.Arrays:
         weights = sharding.fetch(self.state.kept)

@@ -11,9 +11,11 @@ import rich.progress
 from metafun_jax.console import say
 from metafun_jax.data.samplers import HostSampler, Sampler, first_episodes
 from metafun_jax.data.scaling import Scaling
+from metafun_jax.data.splits import Seen
 from metafun_jax.files import replacing
 from metafun_jax.models.weights import Structure
 from metafun_jax.plots.training import plot_fit, plot_learning_curve
+from metafun_jax.runs import seen
 from metafun_jax.runs.checkpoints import Arrays, Progress
 from metafun_jax.runs.directory import FIT, LEARNING_CURVE, Record
 from metafun_jax.runs.metrics import MetricsLog
@@ -23,8 +25,8 @@ from metafun_jax.training import sharding
 class Reporter:
     """A context manager. On every process but the writer, it does nothing."""
 
-    def __init__(self, record: Record, progress: Progress):
-        self.record, self.progress = record, progress
+    def __init__(self, record: Record, progress: Progress, met: Seen):
+        self.record, self.progress, self.met = record, progress, met
         self.active = sharding.is_writer()
         console = rich.console.Console(stderr=True)
         self.bar = rich.progress.Progress(
@@ -40,6 +42,7 @@ class Reporter:
 
     def __enter__(self) -> None:
         if self.active:
+            seen.write(self.record, self.met)
             self.record.write()
             self.metrics = MetricsLog(self.record.config.workdir, self.progress.rows)
             if self.progress.step:

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from metafun_jax.core import Categorical, Prediction, masked_mean
-from metafun_jax.data.baselines import Baseline
+from metafun_jax.data.baselines import Baseline, Ranking
 from metafun_jax.data.episode import Episode
 from metafun_jax.data.samplers import HostSampler, RowSampler, Sampler
 from metafun_jax.models.fronts import split_front
@@ -99,6 +99,9 @@ def _score(prediction: Prediction, episode: Episode) -> dict[str, Array]:
         # argmax would turn a NaN into a guess.
         valid = jnp.isfinite(prediction.logits.sum(-1))
         scores = {"accuracy": jnp.where(valid, prediction.labels == y, jnp.nan)}
+        if not isinstance(prediction, Ranking):
+            errors = prediction.probs - jax.nn.one_hot(y, prediction.logits.shape[-1])
+            scores |= {"log_loss": prediction.loss(y), "brier": jnp.sum(errors**2, -1) / 2}
     else:
         scores = {"squared_error": (prediction.mean - y) ** 2}
         if prediction.std is not None:

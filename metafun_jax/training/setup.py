@@ -1,5 +1,7 @@
 """Everything that comes before the first step: the data, the record and the starting weights."""
 
+import dataclasses
+
 import jax
 
 from metafun_jax.config import Config
@@ -9,6 +11,7 @@ from metafun_jax.data.sources import load_dataset
 from metafun_jax.errors import MetaFunError
 from metafun_jax.models.build import ModelFactory, build_model
 from metafun_jax.models.weights import Structure, weights_of
+from metafun_jax.runs import seen
 from metafun_jax.runs.checkpoints import Arrays
 from metafun_jax.runs.directory import Record, existing_record
 from metafun_jax.runs.trained import check_weights, read_weights
@@ -19,12 +22,14 @@ def read_data(
     config: Config, custom_model: bool, episode_fn: EpisodeFunction | None
 ) -> tuple[Record, Dataset]:
     """The run's record and its data, once it is sure that no other run would be overwritten."""
-    existing = source = existing_record(config.workdir)
+    existing, spec = existing_record(config.workdir), None
     if existing is not None:
         existing.check_resumes(config, custom_model)
+        spec = dataclasses.replace(existing.spec, seen=seen.inherited(existing))
     elif config.training.init_from:
         source = Record.read(config.training.init_from)
-    dataset = load_dataset(config.data, source.spec if source else None, episode_fn)
+        spec = dataclasses.replace(source.spec, seen=seen.of_source(config))
+    dataset = load_dataset(config.data, spec, episode_fn)
     record = Record(config, dataset.spec, dataset.fingerprint, custom_model)
     if existing is not None and existing.fingerprint != record.fingerprint:
         raise MetaFunError(

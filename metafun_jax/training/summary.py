@@ -28,8 +28,12 @@ def estimate(
 
 
 def in_user_units(scores: Scores, spec: Spec) -> Scores:
-    """Each episode's accuracy, or its mse and any log_likelihood and coverage_90."""
-    metrics = {name: values for name, values in scores.items() if name != "task"}
+    """Each episode's accuracy and any log_loss, or its mse and any log_likelihood and coverage_90.
+
+    Where classes come at their natural frequencies, accuracy says little, and brier is added.
+    """
+    left_out = ("task",) if spec.shared_classes is not None else ("task", "brier")
+    metrics = {name: values for name, values in scores.items() if name not in left_out}
     scale = np.ones(spec.y_dim) if spec.y_scaling is None else spec.y_scaling.scale
     if "squared_error" in metrics:
         metrics = {"mse": (metrics.pop("squared_error") * scale**2).mean(-1)} | metrics
@@ -52,13 +56,13 @@ def summarise(scores: Scores, spec: Spec) -> dict[str, float | None]:
 
 def main_metric(*metrics: Scores) -> str:
     """The metric by which models are ranked, among those that all of them have."""
-    names = ("accuracy", "log_likelihood", "mse")
+    names = ("brier", "accuracy", "log_likelihood", "mse")
     return next(name for name in names if all(name in each for each in metrics))
 
 
 def merit(name: str, values: np.ndarray) -> np.ndarray:
     """A metric with the sign that makes higher better."""
-    return -values if name == "mse" else values
+    return -values if name in ("mse", "brier", "log_loss") else values
 
 
 def paired_difference(first: Scores, second: Scores, spec: Spec) -> dict[str, float | str | None]:

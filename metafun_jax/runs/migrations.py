@@ -1,0 +1,24 @@
+"""Brings the record of an earlier format up to the current one. The files are not changed."""
+
+from typing import Any
+
+FORMAT_VERSION = 2
+
+
+def migrate(stored: dict[str, Any]) -> None:
+    if stored["format_version"] < 2:
+        _from_version_1(stored["options"], stored["spec"])
+
+
+def _from_version_1(options: dict[str, Any], spec: dict[str, Any]) -> None:
+    layout = spec["format"]
+    if layout["kind"] != "table":
+        return
+    if layout["task"] and spec["task"] == "classification":
+        options["frequencies"] = "balanced"
+    layout |= {"task": [layout["task"]] if layout["task"] else [], "unused": [], "classes": None}
+    for column in layout["inputs"]:
+        if (day_first := column.pop("day_first", None)) is not None:
+            column["spelling"] = "day first" if day_first else "month first"
+    if layout["forecast"]:
+        layout["forecast"]["replicates"] = True  # It is not known, so none is refused.
