@@ -63,9 +63,10 @@ def as_flags(options):
     return [f"--{name}={value}" for name, value in options.items()]
 
 
-def start(*arguments, **popen):
-    """`metafun` as a process of its own."""
-    command = [sys.executable, "-m", "metafun_jax", *map(str, arguments)]
+def start(*arguments, script=None, **popen):
+    """`metafun`, or else a `script`, as a process of its own."""
+    program = ("-c", script) if script else ("-m", "metafun_jax")
+    command = [sys.executable, *program, *map(str, arguments)]
     return subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **popen
     )

@@ -106,7 +106,11 @@ def test_a_real_model_gives_its_published_use(encoders, embed, tmp_path):
         huggingface_hub.hf_hub_download(name, "config.json")
     except OSError:
         pytest.skip("the model cannot be downloaded")
-    texts = ["my card was stolen", "someone took my card", "what is the rate " * 70 + "of fish " * 99]
+    texts = [
+        "my card was stolen",
+        "someone took my card",
+        "what is the rate " * 70 + "of fish " * 99,
+    ]
     (table := tmp_path / "texts.tsv").write_text("\n".join(["text", *texts]))
     features = embed(table, name)
     # Its authors cut texts at 256 tokens, take the mean over tokens, and scale that to length 1.
@@ -142,7 +146,9 @@ def embed_image(encoders, embed, tmp_path):
 def test_image_models_with_no_pooler_are_used_as_their_authors_do(embed_image, kind):
     import transformers
 
-    config = getattr(transformers, f"{kind}Config")(image_size=16, patch_size=4, initializer_range=0.5, **SIZES)
+    config = getattr(transformers, f"{kind}Config")(
+        image_size=16, patch_size=4, initializer_range=0.5, **SIZES
+    )
     features, pixels = embed_image(model := getattr(transformers, f"{kind}Model")(config))
     model.config.mask_ratio = 0.0
     tokens = model(pixels).last_hidden_state
@@ -159,7 +165,9 @@ def test_another_image_size_stretches_the_position_embeddings(embed_image, kind)
     if kind == "ViT":
         model = transformers.ViTModel(transformers.ViTConfig(**vision))
     else:
-        model = transformers.CLIPModel(transformers.CLIPConfig(text_config=SIZES, vision_config=vision))
+        model = transformers.CLIPModel(
+            transformers.CLIPConfig(text_config=SIZES, vision_config=vision)
+        )
     features, pixels = embed_image(model, 32, image_size=32)
     forward = getattr(model, "get_image_features", model)
     expected = forward(pixels, interpolate_pos_encoding=True).pooler_output
@@ -171,7 +179,9 @@ def test_a_model_with_nothing_for_a_whole_image_is_refused(embed_image):
 
     sizes = {"depths": [1], "sr_ratios": [1], "hidden_sizes": [8], "num_attention_heads": [1]}
     config = transformers.SegformerConfig(num_encoder_blocks=1, **sizes)
-    assert "no pooled output and no class token" in embed_image(transformers.SegformerModel(config))[0]
+    assert (
+        "no pooled output and no class token" in embed_image(transformers.SegformerModel(config))[0]
+    )
 
 
 @pytest.mark.parametrize(

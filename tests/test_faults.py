@@ -92,6 +92,50 @@ def test_readers_work_beside_a_trainer_and_a_second_trainer_is_refused(tmp_path,
         process.communicate()
 
 
+_WITHOUT_FLOCK = """
+import errno, fcntl, pathlib, socket, sys, time
+from metafun_jax.errors import RunBusy
+from metafun_jax.runs import lock
+
+def flock(*_):
+    raise OSError(errno.ENOSYS, "not on this file system")
+
+workdir, node = sys.argv[1:]
+fcntl.flock, socket.gethostname, lock.LEASE_SECONDS = flock, lambda: node, 3
+try:
+    with lock.locked(pathlib.Path(workdir)):
+        print("held", flush=True)
+        time.sleep(100)
+except RunBusy:
+    print("busy")
+"""
+
+
+def test_without_flock_a_living_job_keeps_its_lock_and_a_killed_one_loses_it(tmp_path):
+    first = start(tmp_path, "node1", script=_WITHOUT_FLOCK)
+    assert first.stdout.readline() == "held\n" and (tmp_path / ".lease").exists()
+    assert start(tmp_path, "node2", script=_WITHOUT_FLOCK).communicate()[0] == "busy\n"
+    first.kill()
+    second = start(tmp_path, "node2", script=_WITHOUT_FLOCK)
+    answer = second.stdout.readline()
+    second.kill()
+    assert answer == "held\n", (first.communicate(), second.communicate())
+
+
+def test_a_truncated_entry_of_the_compilation_cache_is_written_anew(tmp_path):
+    def compile_it():
+        script = "from metafun_jax.cli import runtime; runtime.prepare(); import jax; "
+        script += "print(jax.jit(jax.numpy.square)(3))"
+        env = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(tmp_path)}
+        assert start(script=script, env=env).communicate() == ("9\n", "")
+
+    compile_it()
+    (entry,) = tmp_path.glob("*square*-cache")
+    os.truncate(entry, 100)
+    compile_it()
+    assert entry.stat().st_size > 100
+
+
 def _flip_a_byte(path):
     content = bytearray(path.read_bytes())
     content[len(content) // 2] ^= 0xFF

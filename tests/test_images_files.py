@@ -3,8 +3,10 @@
 import hashlib
 import http.server
 import io
+import struct
 import threading
 import zipfile
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -38,6 +40,8 @@ def folder(root, *names, colour=(200, 0, 0)):
         ("grey.png", Image.new("L", (5, 7), 77), (77, 77, 77)),
         ("bits.png", Image.new("1", (5, 7), 1), (255, 255, 255)),
         ("deep.png", Image.new("I;16", (5, 7), 100 * 256), (100, 100, 100)),
+        ("twelve_bits.png", Image.new("I;16", (5, 7), 100 * 16), (100, 100, 100)),
+        ("eight_bits.png", Image.new("I;16", (5, 7), 100), (100, 100, 100)),
         ("clear.png", Image.new("RGBA", (5, 7), (255, 0, 0, 0)), (128, 128, 128)),
         ("palette.png", Image.new("RGB", (5, 7), (0, 255, 0)).quantize(), (0, 255, 0)),
         ("print.jpg", Image.new("CMYK", (8, 8), (255, 0, 0, 0)), (0, 255, 255)),
@@ -47,6 +51,18 @@ def test_every_mode_gives_its_colour(tmp_path, name, image, expected):
     image.save(tmp_path / name)
     x = encode_inputs(SPEC, [tmp_path / name, image], "x")
     np.testing.assert_allclose(x, np.broadcast_to(expected, (2, 16, 16, 3)), atol=2)
+
+
+@pytest.mark.parametrize("unit", [1, 16, 256])
+def test_sixteen_bit_colour_keeps_small_values(tmp_path, unit):
+    def chunk(body):  # Pillow cannot write such a file.
+        return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+
+    row = b"\0" + (unit * np.array([200, 100, 50] * 2)).astype(">u2").tobytes()
+    header = b"IHDR" + struct.pack(">IIBBBBB", 2, 2, 16, 2, 0, 0, 0)
+    chunks = map(chunk, (header, b"IDAT" + zlib.compress(2 * row), b"IEND"))
+    (tmp_path / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(chunks))
+    assert (encode_inputs(SPEC, [tmp_path / "a.png"], "x") == (200, 100, 50)).all()
 
 
 def test_exif_rotation_is_applied(tmp_path):

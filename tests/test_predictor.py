@@ -86,6 +86,11 @@ def test_awkward_contexts_get_answers(regressor, classifier):
     np.testing.assert_allclose(twins.probs, 0.5, atol=1e-4)
 
 
+def test_twins_with_different_labels_stay_even_wherever_they_lie(classifier):
+    for x in np.random.default_rng(0).normal(size=(100, 1, 8)):
+        np.testing.assert_allclose(classifier.predict(x[[0, 0]], [0, 1], x).probs, 0.5, atol=1e-6)
+
+
 @pytest.mark.parametrize(
     "arguments, message",
     [
@@ -93,6 +98,8 @@ def test_awkward_contexts_get_answers(regressor, classifier):
         ((X, Y * np.inf, GRID), "y_context has NaN"),
         ((X, Y, [[1.0], [np.nan]]), "x_target has NaN or infinity, first in row 1"),
         ((X, Y, np.ones((3, 2))), r"x_target has shape \(3, 2\), not \(points, 1\)"),
+        ((X, np.ma.masked_less(Y, 0), GRID), "y_context has masked values"),
+        ((X, Y, list(np.ma.masked_less(GRID, 0))), "x_target has masked values"),
         ((X, Y[1:], GRID), "8 points but y_context has 7"),
         ((X, Y, ["a"]), "real numbers"),
         ((X, Y, [[1], [1, 2]]), "real numbers"),
@@ -119,6 +126,11 @@ def test_bad_regression_input(regressor, arguments, message):
 def test_bad_labels(classifier, labels, message):
     with pytest.raises(MetaFunError, match=message):
         classifier.predict(FEATURES[: len(labels)], labels, FEATURES)
+
+
+def test_the_refusal_of_many_classes_names_them(classifier):
+    with pytest.raises(MetaFunError, match="5,000 points of 5,000 classes, so pass fewer classes"):
+        classifier.predict(np.ones((5000, 8)), np.arange(5000), FEATURES)
 
 
 def test_the_module_predicts_the_same_inside_nnx_and_linen(regressor, classifier):

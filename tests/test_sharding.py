@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -42,12 +43,39 @@ def alone(options, tmp_path_factory):
     return workdir
 
 
-def two_hosts(workdir, options):
+# As on a TPU slice, JAX's number for each process is not that of the distributed client.
+SWAPPED = """
+import jax
+from jax._src.distributed import global_state
+from metafun_jax.cli import main, runtime
+
+def join(cluster, join=runtime.Cluster.join):
+    join(cluster)
+    global_state.process_id = 1 - cluster.process_id
+    assert jax.process_index() != cluster.process_id
+    global_state.process_id = cluster.process_id
+
+runtime.Cluster.join = join
+main.main()
+"""
+
+
+def two_hosts(workdir, options, **popen):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         cluster = [f"--coordinator=127.0.0.1:{probe.getsockname()[1]}", "--num_processes=2"]
     flags = [f"--workdir={workdir}", *as_flags(options), *cluster]
-    return [start("train", *flags, f"--process_id={index}", env=devices(1)) for index in range(2)]
+    return [start("train", *flags, f"--process_id={i}", env=devices(1), **popen) for i in range(2)]
+
+
+def ends(hosts):
+    """Their exit codes and what they said."""
+    try:
+        errors = [host.communicate(timeout=240)[1] for host in hosts]
+    finally:
+        for host in hosts:
+            host.kill()
+    return [host.returncode for host in hosts], errors
 
 
 @pytest.mark.parametrize("count", [2, 4])  # 4 does not divide the batch of 6.
@@ -64,20 +92,34 @@ def test_any_number_of_devices_takes_the_same_steps(options, alone, tmp_path, co
 
 def test_two_hosts_match_one_stop_together_and_resume_in_one(options, alone, tmp_path):
     hosts = two_hosts(tmp_path, options | {"steps": 10**6, "checkpoint_every": 10**6})
-    try:
-        while "step 20/" not in (line := hosts[0].stderr.readline()):
-            assert hosts[0].poll() is None, line
-        hosts[1].send_signal(signal.SIGTERM)
-        errors = [host.communicate(timeout=120)[1] for host in hosts]
-    finally:
-        for host in hosts:
-            host.kill()
-    assert [host.returncode for host in hosts] == [75, 75], errors
+    while "step 20/" not in hosts[0].stderr.readline() and hosts[0].poll() is None:
+        pass
+    hosts[1].send_signal(signal.SIGTERM)
+    codes, errors = ends(hosts)
+    assert codes == [75, 75], errors
     assert "loss" not in errors[1]
     assert_close(metrics(tmp_path)[:3], metrics(alone))
     (step,) = saved_steps(tmp_path)
     train(configure(workdir=tmp_path, **options | {"steps": step + 5}))
     assert load(tmp_path, checkpoint="latest").step == step + 5
+
+
+def test_hosts_stop_at_their_start_and_resume_under_swapped_numbers(options, alone, tmp_path):
+    hosts = two_hosts(tmp_path, options, script=SWAPPED)
+    while not (tmp_path / ".lock").exists() and hosts[1].poll() is None:
+        time.sleep(0.01)
+    hosts[1].send_signal(signal.SIGTERM)
+    codes, errors = ends(hosts)
+    assert codes == [75, 75] and saved_steps(tmp_path) == [1], errors
+    codes, errors = ends(two_hosts(tmp_path, options, script=SWAPPED))
+    assert codes == [0, 0] and "damaged" not in "".join(errors), errors
+    assert_close(metrics(tmp_path), metrics(alone))
+
+
+def test_hosts_refuse_a_folder_that_they_cannot_save_in(options, tmp_path):
+    codes, errors = ends(two_hosts(tmp_path / "run[1]", options))
+    assert codes == [1, 1] and all("has '[' in it" in error for error in errors)
+    assert not os.listdir(tmp_path)
 
 
 def test_layers_work_inside_pmap_shard_map_and_an_explicit_mesh():

@@ -6,6 +6,8 @@ import json
 import jax
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -99,6 +101,62 @@ def test_seeded_splits_ignore_the_format_and_never_read_a_split_column(load):
     assert load(shops(), split_column="").spec.x_shape == (1,)
 
 
+@pytest.mark.parametrize(
+    ("column", "cells", "reason"),
+    [
+        ("n", range(35), "it numbers the rows"),
+        ("ID", 7 * np.random.default_rng(0).permutation(35), "it numbers the rows"),
+        ("opened", ["2019-05-01"], "it holds dates"),
+        ("tags", pd.Series([["a"], ["b", "c"]]), "its cells hold lists"),
+    ],
+)
+def test_columns_that_are_no_inputs_are_left_out_and_reported(load, column, cells, reason):
+    dataset = load(shops(**{column: cells}), suffix=".parquet")
+    assert dataset.fingerprint == load(shops()).fingerprint
+    assert f"left out {column!r}: {reason}" in "\n".join(dataset.summary)
+
+
+def test_a_forecast_leaves_out_a_second_date(load):
+    frame = shops(shipped=pd.date_range("2024", periods=9))
+    dataset = load(frame, order_column="t", x_columns="t")
+    assert dataset.spec.x_shape == (1,) and "--x_columns: 'shipped'" in "\n".join(dataset.summary)
+
+
+def test_durations_are_days_and_string_views_are_text(load, tmp_path):
+    frame = shops(wait=[0.5, 2.0], kind=["a", "b", "c"])
+    table = pa.table(frame.assign(wait=pd.to_timedelta(frame.wait, "D")))
+    table = table.set_column(5, "kind", table["kind"].cast(pa.string_view()))
+    pyarrow.parquet.write_table(table, path := tmp_path / "typed.parquet")
+    assert load_dataset(DataConfig(str(path), **FLAGS)).fingerprint == load(frame).fingerprint
+
+
+@pytest.mark.parametrize(("trained", "asked"), [([0, 1], [False, True]), ([False, True], [0, 1])])
+def test_truth_values_are_zeros_and_ones(load, trained, asked):
+    spec = load(shops(sale=trained)).spec
+    frames = (pd.DataFrame({"t": 1, "sale": cells}) for cells in (asked, trained))
+    np.testing.assert_array_equal(*(encode_inputs(spec, frame, "x") for frame in frames))
+
+
+def test_what_a_mask_hides_is_a_gap(load):
+    spec = load(shops(size=[1.0, np.nan, 3.0])).spec
+    masked = np.ma.masked_equal([[4, -999], [5, 3]], -999)
+    assert encode_inputs(spec, masked, "x").tolist() == [[4, 1, 1], [5, 3, 0]]
+
+
+def test_two_series_in_one_task_are_refused_and_kept_apart_by_two_columns(load):
+    tea = shops().assign(item="tea")
+    frame, flags = pd.concat([tea, tea.assign(item="cake", y=-tea.y)]), {"order_column": "t"}
+    with pytest.raises(MetaFunError, match="rows of the same time differ in 'item'"):
+        load(frame, x_columns="t", **flags)
+    dataset = load(frame, x_columns="t", task_column="shop,item", **flags)
+    assert dataset.summary[1] == "train: 46 rows, 6 tasks"
+
+
+def test_a_wide_table_gets_a_hint(load):
+    with pytest.raises(MetaFunError, match=r"a column for each time \('2020', .*reshape it"):
+        load(pd.DataFrame({"shop": range(9), "2020": 1, "2021": 2, "2022": 3}))
+
+
 def test_category_columns_turns_codes_into_categories(load):
     assert load(shops(code=["10", "20", "x"]), category_columns="code").spec.x_shape == (4,)
 
@@ -115,8 +173,12 @@ def test_any_magnitude_gives_the_same_episodes(load, scale):
 @pytest.mark.parametrize(
     ("columns", "flags", "message"),
     [
-        ({"day": ["2024-01-01"]}, {}, "--order_column=day, or name it in --x_columns"),
-        ({"day": ["2024-01-01"]}, {"x_columns": "t"}, "--order_column=day"),
+        (
+            {"day": ["2024-01-01", "2024-01-02"]},
+            {},
+            "--order_column=day, or name it in --x_columns",
+        ),
+        ({"day": ["2024-01-01", "2024-01-02"]}, {"x_columns": "t"}, "--order_column=day"),
         ({"split": ["train", "test"]}, {}, "more than one split"),
         ({"split": ["trian"]}, {}, "'trian' in column 'split' must be train, val or test"),
         ({"t": ["1", "2", "3?"]}, {}, "'3\\?' in column 't'.*--category_columns"),
@@ -142,7 +204,7 @@ def test_a_stored_spec_keeps_its_preprocessing_and_its_columns(load):
     other = shops().assign(t=lambda f: 3 * f.t, extra=1.5).rename(columns={"shop": "store"})
     again = load(other, spec, task_column="store").spec
     assert again.x_scaling is spec.x_scaling and again.format["inputs"] == spec.format["inputs"]
-    assert again.format["task"] == "store"
+    assert again.format["task"] == ["store"]
     with pytest.raises(MetaFunError, match="trained with --x_columns=t;"):
         load(other, spec, task_column="store", x_columns="t,extra")
 

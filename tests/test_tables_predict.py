@@ -98,6 +98,69 @@ def test_what_cannot_be_predicted_is_refused(regressor):
     assert regressor.predict_table(frame, frame[:0]).shape == (0, 6)
 
 
+def test_tasks_are_found_in_the_index_and_never_pooled(regressor):
+    frame = sales(3, 8, seed=1)
+    context, target = frame[frame.week < 5], frame[frame.week >= 5].drop(columns="sales")
+    expected = regressor.predict_table(context, target).sales_mean
+    for index in ("shop", ["shop", "week"]):
+        result = regressor.predict_table(context.set_index(index), target.set_index(index))
+        np.testing.assert_array_equal(result.sales_mean, expected)
+    for disguise, message in (
+        (lambda f: f.rename(columns={"shop": "store"}), "'store' looks like several tasks"),
+        (lambda f: f.set_index("shop").rename_axis(None), "index.*looks like several tasks"),
+    ):
+        with pytest.raises(MetaFunError, match=message):
+            regressor.predict_table(disguise(context), disguise(target))
+        with pytest.raises(MetaFunError, match=message):
+            regressor.predict(disguise(context), context.sales, disguise(target))
+    for known in (context, context.set_index("shop"), context[:5]):
+        with pytest.raises(MetaFunError, match="`predict` takes one task"):
+            regressor.predict(known, known.sales, target)
+    alone = regressor.predict_table(
+        *(f[f.shop == "000"].drop(columns="shop") for f in (context, target))
+    )
+    np.testing.assert_allclose(alone.sales_mean, expected[:3], atol=0.01)
+
+
+def test_two_series_are_never_blended(forecaster):
+    tea = sales(1).assign(item="tea")
+    both = pd.concat([tea, tea.assign(item="cake", sales=tea.sales / 10)], ignore_index=True)
+    context, target = both[both.week < 12], both[both.week >= 12]
+    with pytest.raises(MetaFunError, match="rows of the same time differ in 'item'"):
+        forecaster.predict_table(context, target)
+    with pytest.raises(MetaFunError, match="rows of the same time differ in 'item'"):
+        forecaster.predict(context, context.sales, target)
+    with pytest.raises(MetaFunError, match="different outputs for the same 'week'"):
+        forecaster.predict(context[["week", "price"]].to_numpy(), context.sales, [[12, 2]])
+
+
+@pytest.fixture(scope="module")
+def by_the_minute(tmp_path_factory):
+    frame = sales().assign(till=lambda f: f.index // 16 % 2, shop=lambda f: f.index // 32)
+    frame["week"] = pd.Timestamp("2024-02-05") + pd.to_timedelta(frame.week, "min")
+    options = {"task_column": "shop,till", "order_column": "week", "x_columns": "week"}
+    return trained(tmp_path_factory, frame, steps=1, **REGRESSION | options)
+
+
+def test_each_pair_of_names_is_a_task_and_targets_follow_the_contexts_dates(by_the_minute, capsys):
+    times = ["31-01-2024 23:58", "31-01-2024 23:59"]
+    context = pd.DataFrame({"shop": 1, "till": [0, 0, 1, 1], "week": 2 * times})
+    context["sales"] = [500, 500, 9000, 9000]
+    target = pd.DataFrame({"shop": 1, "till": [1, 0], "week": "01-02-2024 00:00"})
+    result = by_the_minute.predict_table(context, target)
+    np.testing.assert_allclose(result.sales_mean, [9000, 500], atol=100)
+    alone = by_the_minute.predict(context[:2], context.sales[:2], target[1:])
+    np.testing.assert_allclose(alone.mean[0], result.sales_mean[1], atol=0.01)
+    assert "the context's last" not in capsys.readouterr().err
+
+
+def test_an_export_that_float32_would_blur_is_refused(by_the_minute):
+    with pytest.raises(MetaFunError, match="would blur 'week'"):
+        export(by_the_minute)
+    x = np.float32(19_758 + np.arange(4)[:, None] / 1440)
+    assert np.isnan(by_the_minute.model(x, 5000 + 0 * x, x).mean).all()
+
+
 def test_far_inputs_are_reported_for_arrays(regressor, capsys):
     regressor.predict([[1, 2]], [5000], [[2, 2]])
     assert not capsys.readouterr().err

@@ -56,15 +56,50 @@ def test_a_table_reads_the_same_however_it_was_saved(read, content):
         ("a,b\n1,2\n3", "t.csv", "row 3: '3' has 1 cell, but the header has 2"),
         ("a,b\n1,2\n3,4,5\n6,7\n", "t.csv", "row 3: '3,4,5' has 3 cells"),
         ('a,b\n1,"2\n3,4\n', "t.csv", "quote is never closed"),
+        ('a\tb\n"Great\t1\nfine\t2\nbad"\t3\n', "t.tsv", "row 2: a quote is never closed"),
+        ('a,b\n"Great,1\nfine,2\n"bad" one,3\n', "t.csv", "row 2: a quote is never closed"),
         ("a,a\n1,2\n", "t.csv", "more than one column called 'a'"),
         ("a,b\né,2\n".encode("latin-1"), "t.csv", "save it as CSV UTF-8"),
         ("<html></html>", "t.parquet", "not a whole table"),
-        ("a,b\n1,2\n", "t.xlsx", "not a table"),
+        ("a,b\n1,2\n", "t.xlsx", "not a whole table"),
+        ("a,b\n1,2\n", "t.csv.gz", "not a whole table"),
+        ("a,b\n1,2\n", "t.docx", "not a table"),
     ],
 )
 def test_a_broken_file_is_refused_with_its_cause(read, content, name, message):
     with pytest.raises(MetaFunError, match=message):
         read(content, name)
+
+
+def test_quoted_lines_and_inches_are_text(read):
+    table = read('a,b\n"Dear all,\nwell done",1\na 5" screen,2\n')
+    assert table.text("a").tolist() == ["Dear all,\nwell done", 'a 5" screen']
+
+
+@pytest.mark.parametrize("suffix", [".xlsx", ".csv.gz", ".csv.bz2", ".csv.xz", ".csv.zip"])
+def test_workbooks_and_packed_files_give_the_same_cells(tmp_path, suffix):
+    days = pd.date_range("1970-01-02", periods=2)
+    frame = pd.DataFrame({"shop": ["007", "NA"], "day": days, "price": [0.1, None]})
+    path = tmp_path / f"t{suffix}"
+    if suffix == ".xlsx":
+        with pd.ExcelWriter(path) as book:
+            pd.DataFrame({"About": ["Prices"]}).to_excel(book, sheet_name="notes", index=False)
+            frame.to_excel(book, sheet_name="data", startrow=2, startcol=1, index=False)
+    else:
+        frame.to_csv(path, index=False)
+    table = Table(read_table(path, ["shop"]), "t")
+    assert list(table.frame) == list(frame) and table.text("shop").tolist() == ["007", "NA"]
+    np.testing.assert_array_equal(
+        [table.dates("day"), table.numbers("price")], [[1, 2], [0.1, NAN]]
+    )
+
+
+def test_a_workbook_with_two_tables_is_refused(tmp_path):
+    with pd.ExcelWriter(tmp_path / "t.xlsx") as book:
+        for year in ("2023", "2024"):
+            pd.DataFrame({"shop": [1]}).to_excel(book, sheet_name=year)
+    with pytest.raises(MetaFunError, match="each of the sheets '2023', '2024'"):
+        read_table(tmp_path / "t.xlsx", ["shop"])
 
 
 def test_an_error_names_the_row_that_a_spreadsheet_shows(read):
@@ -106,6 +141,7 @@ def test_any_float_survives_as_text(values):
         (tuple(f"{i} kg" for i in range(20)), "number"),
         (("18-24", "25-34", "65+"), "category"),
         (("May", "June"), "category"),
+        (tuple(f"{i + 70}-AB-{i:03}" for i in range(20)), "category"),
         ((True, False), "category"),
         (("2024-01", "2024-02"), "date"),
         (("1/2/24", "3/4/24"), "date"),
@@ -136,7 +172,7 @@ def test_dates_are_never_guessed():
     for cells in (("01/02/1970",), ("13/01/1970", "01/13/1970"), ("1970-02-30",), ("1970-13-01",)):
         with pytest.raises(MetaFunError, match="YYYY-MM-DD"):
             column(*cells).dates("c")
-    assert column("01/02/1970").dates("c", day_first=True) == [31]
+    assert column("01/02/1970").dates("c", "day first") == [31]
 
 
 @pytest.mark.parametrize("suffix", [".csv", ".tsv"])

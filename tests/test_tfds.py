@@ -78,6 +78,20 @@ def test_images(prepare, capsys):
     assert "with no label: 2 examples" in said and "'small'" in said
 
 
+def test_every_mode_gives_its_colour(prepare):
+    green, white = Image.new("RGB", (8, 8), (0, 255, 0)), Image.new("1", (8, 8), 1)
+
+    def encoded(label):
+        image = (white, green.quantize(), green.convert("CMYK"))[label % 3]
+        image.save(file := io.BytesIO(), "JPEG" if image.mode == "CMYK" else "PNG")
+        return file.getvalue()
+
+    config = prepare(tfds.features.Image(shape=(None, None, 3)), encoded)
+    dataset = load_dataset(config)
+    colours = dataset.sampler("all", config).x.mean((1, 2))
+    np.testing.assert_allclose(colours[::4], [(255,) * 3, (0, 255, 0), (0, 255, 0)] * 2, atol=2)
+
+
 def test_features_in_parquet(prepare):
     feature = tfds.features.Tensor(shape=(3,), dtype=np.float32)
     config = prepare(feature, lambda label: np.full(3, 40 * label, np.float32), "parquet")

@@ -10,7 +10,6 @@ _WIDEST = 16_385
 _LINEAR_WEIGHTS = {"decoder": ("linear_weights",)}
 _PARAMETRIC = {"initial": ("parametric",)}
 _DECODED = {"decoder": ("residual", "conditioned", "hypernetwork")}
-_GATED = [{"update": ("descent", "neural")}, _PARAMETRIC]  # A classifier with an MLP in it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,8 +117,8 @@ class ClassifierConfig(MetaFunConfig):
     repr_dim: int = option(
         64, "Channels R of the representation.", at_least=1, below=_WIDEST, needs=_LINEAR_WEIGHTS
     )
-    hidden_dim: int = option(16, "Hidden width H.", at_least=1, below=_WIDEST, needs=_GATED)
-    num_layers: int = option(1, "Hidden layers L of each MLP.", at_least=1, below=65, needs=_GATED)
+    hidden_dim: int = option(16, "Hidden width H.", at_least=1, below=_WIDEST)
+    num_layers: int = option(1, "Hidden layers L of each MLP.", at_least=1, below=65)
     update: Literal["descent", "neural", "gradient"] = option("descent", "Local update.")
     decoder: Literal["scaled", "linear_weights", "none"] = option("scaled", "Decoder.")
     metric: bool = option(True, "Compare features under a learned metric, not just normalised.")

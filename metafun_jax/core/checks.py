@@ -11,7 +11,7 @@ from metafun_jax.errors import MetaFunError
 def valid_labels(labels: ArrayLike, ways: int, name: str) -> Bool[Array, "*points"]:
     """Which labels are whole numbers below `ways`. Unless they are traced, all must be."""
     if isinstance(labels, jax.core.Tracer) or jax.export.is_symbolic_dim(ways):
-        return jax.nn.one_hot(labels, ways, dtype=bool).any(-1)
+        return jnp.isin(labels, jnp.arange(ways), method="compare_all")
     valid = np.isin(labels, np.arange(ways))
     if not valid.all():
         raise MetaFunError(

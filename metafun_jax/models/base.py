@@ -1,10 +1,11 @@
 """What the trainer and the predictor ask of a model."""
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from metafun_jax.core import masked_mean
-from metafun_jax.core.checks import nan_unless, valid_labels
+from metafun_jax.core.checks import valid_labels
 from metafun_jax.data.episode import Episode
 from metafun_jax.errors import MetaFunError
 from metafun_jax.layers.learner import Learner, map_tasks
@@ -39,6 +40,7 @@ class Model(Learner):
         """The mean loss over any batch axes, plus the penalty. A `key` turns on training noise."""
         key, batch_key = split_key(key, 2)
         episodes = episodes.completed().cleaned()
+        valid = _has_valid_labels(episodes)
         losses = map_tasks(
             lambda episode, key: self.task_loss(episode._replace(batch_key=batch_key), key),
             episodes.context_mask.shape[:-1],
@@ -47,8 +49,12 @@ class Model(Learner):
         )
         if losses.shape != episodes.context_mask.shape[:-1]:
             raise MetaFunError("task_loss must return one number for an episode")
-        if episodes.class_mask is not None:
-            for name in ("y_context", "y_target"):
-                valid = valid_labels(getattr(episodes, name), episodes.class_mask.shape[-1], name)
-                losses = nan_unless(valid.all(-1), losses)
-        return losses.mean(where=episode_mask) + self.penalty()
+        return jnp.where(valid, losses, jnp.nan).mean(where=episode_mask) + self.penalty()
+
+
+def _has_valid_labels(episodes: Episode) -> Bool[Array, "*batch"] | bool:
+    if episodes.class_mask is None:
+        return True
+    ways = episodes.class_mask.shape[-1]
+    context = valid_labels(episodes.y_context, ways, "y_context").all(-1)
+    return context & valid_labels(episodes.y_target, ways, "y_target").all(-1)

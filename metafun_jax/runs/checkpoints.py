@@ -15,8 +15,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import orbax.checkpoint.experimental.v1 as ocp
+from jax.experimental import multihost_utils
 
 from metafun_jax.console import say
 from metafun_jax.errors import MetaFunError
@@ -29,7 +31,8 @@ ITEMS = ("initial", "best", "latest", "state")  # The state is all that training
 _KEPT = 2
 _PROGRESS = "progress.json"
 _SCRATCH = "scratch"  # Checkpoints pass through here on their way in and out.
-_PLAIN_PATH = re.compile(r"(/[A-Za-z0-9_.-]+)+")
+# Orbax takes some of these for a pattern. TensorStore takes the rest amiss, or not at all.
+_MISREAD = re.compile(r"[\[*?\\\ud800-\udfff]|\.__lock/")
 _TENSORSTORE_DAMAGE = ("DATA_LOSS", "NOT_FOUND", "OUT_OF_RANGE")
 
 
@@ -51,24 +54,33 @@ class _BadChecksum(ValueError):
     pass
 
 
+def check_path(workdir: Path) -> None:
+    """Hosts save together under one name, so they cannot go through an `_alias`."""
+    if jax.process_count() > 1 and (found := _MISREAD.search(f"{workdir}/")):
+        raise MetaFunError(
+            f"several hosts cannot save under {workdir}, as it has {found[0]!r} in it; choose "
+            "another --workdir"
+        )
+
+
 def save(
     workdir: Path, items: Mapping[str, Arrays], progress: Progress, *, verify: bool = False
 ) -> None:
-    """Writes a checkpoint, which appears whole or not at all. One process calls this.
+    """Writes a checkpoint, which appears whole or not at all. Every process calls this.
 
     With `verify`, it appears only once it has been read back.
     """
     root = workdir / CHECKPOINTS
     draft, final = root / _SCRATCH / "new", root / str(progress.step)
+    if jax.process_index() > 0:  # The first writes, but Orbax waits for all of them.
+        _write_items(draft, items, verify)
+        return
     shutil.rmtree(draft.parent, ignore_errors=True)
     try:
         draft.parent.mkdir(parents=True)
-        with _orbax(draft) as path:
-            ocp.save_checkpointables(path, dict(items))
+        _write_items(draft, items, verify)
         stored = {"progress": vars(progress), "checksums": _checksums(items)}
         write_text(draft / _PROGRESS, json.dumps(stored | {"checksum": _checksum_of(stored)}))
-        if verify:
-            _read(draft, list(items))
         # Later steps are here only if they were damaged. Renaming is atomic; deleting is not.
         earlier = [step for step in saved_steps(workdir) if step < progress.step]
         for step in set(saved_steps(workdir)) - set(earlier):
@@ -121,28 +133,46 @@ def _read(path: Path, names: Sequence[str]) -> tuple[dict[str, Arrays], Progress
     stored = json.loads((path / _PROGRESS).read_text(encoding="utf-8"))
     if stored.pop("checksum") != _checksum_of(stored):
         raise _BadChecksum(f"{_PROGRESS} fails its checksum")
-    with _orbax(path) as alias:
-        items = ocp.load_checkpointables(alias, dict.fromkeys(names))
-    if _checksums(items) != {name: stored["checksums"][name] for name in names}:
-        raise _BadChecksum("its arrays fail their checksum")
+    items = _read_items(path, {name: stored["checksums"][name] for name in names})
     return items, Progress(**stored["progress"])
 
 
-@contextlib.contextmanager
-def _orbax(path: Path) -> Iterator[Path]:
-    """Has Orbax work in this process alone, and gives a name for `path` that it cannot misread."""
-    # Every process holds all the weights. On a TPU slice, Orbax's number for it is not JAX's.
+def _write_items(path: Path, items: Mapping[str, Arrays], verify: bool) -> None:
+    with _alias(path) as alias:
+        ocp.save_checkpointables(alias, dict(items))
+    if verify:  # In every process, as Orbax pairs up their saves by counting their calls.
+        _read_items(path, _checksums(items))
+        multihost_utils.sync_global_devices("read back")
+
+
+def _read_items(path: Path, checksums: Mapping[str, Mapping[str, int]]) -> dict[str, Arrays]:
+    with _alone(), _alias(path) as alias:
+        items = ocp.load_checkpointables(alias, dict.fromkeys(checksums))
+    if _checksums(items) != checksums:
+        raise _BadChecksum("its arrays fail their checksum")
+    return items
+
+
+def _alone() -> ocp.Context:
+    """Every process holds all the weights, so each reads them without waiting for others."""
+    # On a TPU slice, Orbax's number for a process is not JAX's.
     process, context = ocp.multihost.process_index(), ocp.Context()
     context.multiprocessing.primary_host = process
     context.multiprocessing.active_processes = {process}
     context.multiprocessing.barrier_sync_key_prefix = f"process{process}"
-    with context, contextlib.ExitStack() as stack:
-        # Orbax takes brackets for a pattern, and TensorStore a backslash for a separator.
-        if not _PLAIN_PATH.fullmatch(str(path)):
-            link = Path(stack.enter_context(tempfile.TemporaryDirectory()), "link")
-            link.symlink_to(path.parent.absolute(), target_is_directory=True)
-            path = link / path.name
+    return context
+
+
+@contextlib.contextmanager
+def _alias(path: Path) -> Iterator[Path]:
+    """A name for `path` that Orbax cannot misread."""
+    if not _MISREAD.search(str(path)):
         yield path
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        link = Path(folder, "link")
+        link.symlink_to(path.parent.absolute(), target_is_directory=True)
+        yield link / path.name
 
 
 def _checksums(items: Mapping[str, Arrays]) -> dict[str, dict[str, int]]:

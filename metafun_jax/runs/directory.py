@@ -95,7 +95,10 @@ def existing_record(workdir: Path) -> Record | None:
     """The run in `workdir`, or None if a new one can start there without overwriting anything."""
     if (workdir / RECORD).exists():
         return Record.read(workdir)
-    check_output(workdir / SEEN, lambda path: head(path).startswith('{"inherited": '))
-    for name in (CHECKPOINTS, METRICS, TENSORBOARD, LEARNING_CURVE, FIT):
-        check_output(workdir / name)
+    try:
+        check_output(workdir / SEEN, lambda path: head(path).startswith('{"inherited": '))
+        for name in (CHECKPOINTS, METRICS, TENSORBOARD, LEARNING_CURVE, FIT):
+            check_output(workdir / name)
+    except MetaFunError as error:
+        raise MetaFunError(f"{error} (choose another --workdir)") from None
     return None

@@ -51,6 +51,7 @@ def train(
       MetaFunError: for bad input, or `Diverged` for a non-finite loss.
       Interrupted: after saving, on SIGTERM or Ctrl-C.
     """
+    checkpoints.check_path(config.workdir)
     with contextlib.ExitStack() as stack:
         # A host that left while the others were starting would keep them waiting.
         if jax.distributed.is_initialized():
@@ -180,9 +181,8 @@ class Trainer:
             self.saved["best"], self.progress.best_step = self.saved["latest"], self.progress.step
         state: dict[str, np.ndarray] = {}
         _name_leaves(self.state, lambda name, leaf: state.setdefault(name, sharding.fetch(leaf)))
-        if sharding.is_writer():
-            workdir, items = self.record.config.workdir, self.saved | {"state": state}
-            checkpoints.save(workdir, items, self.progress, verify=not self.has_saved)
+        workdir, items = self.record.config.workdir, self.saved | {"state": state}
+        checkpoints.save(workdir, items, self.progress, verify=not self.has_saved)
         self.has_saved = True
         sharding.largest(0)  # No process reports a save before it is there.
 

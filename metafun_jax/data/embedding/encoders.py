@@ -163,5 +163,9 @@ class TextEncoder(Encoder):
         if (mask := self.model.preprocess(texts, self.prompt).get("attention_mask")) is not None:
             self.cut += int((mask.sum(1) == self.model.max_seq_length).sum())
         return self.model.encode(
-            texts, prompt=self.prompt, batch_size=len(texts), convert_to_tensor=True, show_progress_bar=False
+            texts,
+            prompt=self.prompt,
+            batch_size=len(texts),
+            convert_to_tensor=True,
+            show_progress_bar=False,
         )

@@ -19,7 +19,7 @@ from metafun_jax.data.samplers import RowSampler, Sampler, draw_size, split_rows
 from metafun_jax.data.splits import in_split
 from metafun_jax.errors import MetaFunError
 
-_PRESENT = 0.6  # Of the tasks that would hold a class by chance.
+_PRESENT = 0.9  # Of the tasks that would hold a class by chance.
 
 
 def shared_classes(
