@@ -1,4 +1,4 @@
-"""`metafun embed`, with tiny encoders that are built here and one real one. Most tests need the embed extra."""
+"""`metafun embed`, with tiny encoders and a real one. Most tests need the embed extra."""
 
 import numpy as np
 import pytest

@@ -54,14 +54,14 @@ class Episode(NamedTuple):
         """The same with any missing masks: every point, and each class of the context, is real."""
         x, y = self.x_context, self.y_context
         labelled = self.class_mask is not None or (y.ndim < x.ndim and y.dtype.kind in "iub")
-        masks = {}
-        for side in ("context", "target"):
-            points = points_of(
-                getattr(self, f"x_{side}"), getattr(self, f"y_{side}"), side, labelled
-            )
-            if getattr(self, f"{side}_mask") is None:
-                masks[f"{side}_mask"] = jnp.ones(points, bool)
-        episode = self._replace(**masks)
+        context = points_of(x, y, "context", labelled)
+        target = points_of(self.x_target, self.y_target, "target", labelled)
+        episode = self._replace(
+            context_mask=jnp.ones(context, bool)
+            if self.context_mask is None
+            else self.context_mask,
+            target_mask=jnp.ones(target, bool) if self.target_mask is None else self.target_mask,
+        )
         if labelled and self.class_mask is None:
             # Traced labels do not tell how many classes there are, but each has a point.
             ways = y.shape[-1] if isinstance(y, jax.core.Tracer) else int(np.max(y)) + 1

@@ -1,6 +1,5 @@
 """Telling whether two names of a task, a class or a category mean the same."""
 
-import contextlib
 import re
 from collections.abc import Iterable, Sequence
 
@@ -19,15 +18,12 @@ def canonical(name: object) -> str:
 
 def like(labels: np.ndarray, names: np.ndarray) -> np.ndarray:
     """These `names` as numbers or truth values, if the `labels` are and they can be."""
-    with contextlib.suppress(ValueError):
-        if labels.dtype.kind in "biuf":
-            numbers = np.array([int(canonical(name)) for name in names])
-            return (
-                numbers.astype(labels.dtype)
-                if (numbers.astype(labels.dtype) == numbers).all()
-                else numbers
-            )
-    return names
+    texts = list(map(canonical, names))
+    if labels.dtype.kind not in "biuf" or not all(re.fullmatch(r"-?\d+", text) for text in texts):
+        return names
+    numbers = np.array(list(map(int, texts)))
+    typed = numbers.astype(labels.dtype)
+    return typed if (typed == numbers).all() else numbers
 
 
 def matches(names: Iterable[object], known: Iterable[str]) -> Int[np.ndarray, " names"]:
@@ -37,7 +33,7 @@ def matches(names: Iterable[object], known: Iterable[str]) -> Int[np.ndarray, " 
     return np.array([exact.get(str(name), alike.get(canonical(name), -1)) for name in names], int)
 
 
-def class_numbers(names: Sequence[object], shared: Sequence[str]) -> Int[np.ndarray, " names"]:
+def class_numbers(names: np.ndarray, shared: Sequence[str]) -> Int[np.ndarray, " names"]:
     """A number for each of these distinct classes: its place among the `shared`, or one after."""
     numbers = np.full(len(names), -1)
     for place, index in enumerate(matches(shared, map(str, names))):

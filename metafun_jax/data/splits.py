@@ -107,17 +107,14 @@ def remember(
         with np.errstate(over="ignore"):  # Single precision survives a trip through text.
             return zlib.crc32(b"".join(each[row].astype(np.float32).tobytes() for each in arrays))
 
-    keys, first = groups.keys(), np.unique(groups.of_row, return_index=True)[1]
+    keys, first = groups.keys(), np.unique(groups.of_row, return_index=True)[1].tolist()
     added = ({key: (int(split[row]), checksum(row))} for key, row in zip(keys, first, strict=True))
     # Other data may reuse names, such as 0, 1 and 2. It does not also hold the same rows.
-    used = groups.earlier_splits(seen) < TEST
-    rows = np.flatnonzero(used[groups.of_row])
-    same = {
-        g
-        for g, row in zip(groups.of_row[rows], rows, strict=True)
-        if checksum(row) == seen[keys[g]][1]
-    }
-    repeated = groups.names[used].tolist() if 4 * len(same) >= used.sum() else []
+    named_alike, same = groups.earlier_splits(seen) < TEST, set()
+    for row in np.flatnonzero(named_alike[groups.of_row]).tolist():
+        if (key := keys[groups.of_row[row]]) not in same and checksum(row) == seen[key][1]:
+            same.add(key)
+    repeated = groups.names[named_alike].tolist() if 4 * len(same) >= named_alike.sum() else []
     return Memory(merged(seen, *added), repeated)
 
 

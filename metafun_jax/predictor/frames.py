@@ -42,22 +42,17 @@ def task_of(spec: Spec, x: Any, name: str, expected: Mapping[str, str]) -> dict[
 
 
 def check_series(spec: Spec, x: Any, time: Values, y: np.ndarray) -> None:
-    """A forecast from two series at once would be a blend of them."""
+    """A forecast from two series at once would be a blend of them. `x` is a table or an array."""
     if len(np.unique(time)) == len(time):
         return
-    layout = Layout.of(spec)
-    context = (
-        Table.of(x, "x_context")
-        if isinstance(x, pd.DataFrame)
-        else x
-        if isinstance(x, Table)
-        else None
-    )
+    layout, name = Layout.of(spec), "x_context"
     assert layout.forecast is not None
-    columns = [] if context is None else tasks.present(context, layout.task)
-    if context is not None:
-        task = pd.factorize(tasks.task_names(context, columns))[0]
-        remedy = "give each series a task name of its own"
-        tasks.check_one_series(context, task, time, layout.names, remedy)
-    if not columns:
-        layout.forecast.check_one_series(time, y, context.name if context else "x_context")
+    if isinstance(x, pd.DataFrame):
+        x = Table.of(x, name)
+    if isinstance(x, Table):
+        columns, name = tasks.present(x, layout.task), x.name
+        task = pd.factorize(tasks.task_names(x, columns))[0]
+        tasks.check_one_series(x, task, time, layout.names, "give each series a task of its own")
+        if columns:
+            return
+    layout.forecast.check_one_series(time, y, name)

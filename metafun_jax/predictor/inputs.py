@@ -72,7 +72,8 @@ class Classes(NamedTuple):
 
 def read_context(spec: Spec, x: Any, y: Any) -> tuple[Context, Reader, Classes | None]:
     """One task's padded context, and what its predictions need."""
-    given, task, now, classes = x, {}, None, None
+    task: dict[str, str] = {}
+    given, now, classes = x, None, None
     if spec.format["kind"] == "table":
         from metafun_jax.predictor import frames  # Other models have no need of pandas.
 

@@ -72,10 +72,8 @@ def _predict(
     predictor: Predictor, context: Table, target: Table, num_iters: int | None
 ) -> dict[str, Any]:
     """The columns to add to the targets."""
-    layout, num_iters = (
-        Layout.of(predictor.spec).spelled_as(target, context),
-        checked_iters(num_iters),
-    )
+    layout = Layout.of(predictor.spec).spelled_as(target, context)
+    num_iters = checked_iters(num_iters)
     context_notes, target_notes = Notes(), Notes()
     columns = _task_columns(layout, context, target)
     context, y = rows.labelled(
@@ -109,11 +107,10 @@ def _task_columns(layout: Layout, context: Table, target: Table) -> list[str]:
     """Those that both tables have. For a single task they need none."""
     shared = tasks.present(target, tasks.present(context, layout.task))
     for table, other in ((context, target), (target, context)):
-        own = tasks.present(table, layout.task)
-        if (
-            own != shared
-            and len({tasks.task_names(table, each).nunique() for each in (own, shared)}) > 1
-        ):
+        if (own := tasks.present(table, layout.task)) == shared:
+            continue
+        # A column of one table alone does no harm if it tells no more tasks apart.
+        if tasks.task_names(table, own).nunique() > tasks.task_names(table, shared).nunique():
             lacking = some(column for column in own if column not in shared)
             raise MetaFunError(
                 f"{other.name} has no column {lacking}, and {table.name} has several tasks; add it"

@@ -107,12 +107,9 @@ def applicable(own: Flags, extra: Flags) -> dict[str, Any]:
         foreign.add("preset")
     kept = {flag: value for flag, value in extra.items() if flag not in foreign}
 
-    conditional = {flag for flag in kept if conditions(model, flag)}
-    sure = {flag: value for flag, value in kept.items() if flag not in conditional}
+    sure = {flag: value for flag, value in kept.items() if not conditions(model, flag)}
     idle = idle_options(make_job(Path(), {**own, **sure}).config)
-    return {
-        flag: value for flag, value in kept.items() if flag not in conditional or flag not in idle
-    }
+    return {flag: value for flag, value in kept.items() if flag in sure or flag not in idle}
 
 
 def conditions(model: type[ModelConfig], flag: str) -> list[str]:
@@ -142,9 +139,8 @@ def common_episodes(study: StudyConfig, configs: Sequence[Config]) -> list[EvalC
         raise MetaFunError("--eval_ways has no effect in regression; remove it")
     if any(shots.low < 1 for shots in study.eval_shots):
         raise MetaFunError(f"--eval_shots={as_text(study.eval_shots)} must be at least 1")
-    if study.rank_by and (study.rank_by in ("accuracy", "log_loss", "brier")) != (
-        configs[0].task == "classification"
-    ):
+    for_classes = study.rank_by in ("accuracy", "log_loss", "brier")
+    if study.rank_by and for_classes != (configs[0].task == "classification"):
         raise MetaFunError(f"--rank_by={study.rank_by} is not one of {configs[0].task}; remove it")
     sizes = {name: getattr(first, name) for name in SIZES if name in differing}
     if "max_points" in differing:

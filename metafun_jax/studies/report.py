@@ -33,10 +33,10 @@ def check_report(
     """A study may replace a table that starts with its `header`, and the files made from it."""
     table = folder / f"{name}.csv"
     check_output(table, lambda path: head(path).replace('"', "").startswith(header), inputs)
-    marks = {".md": " |\n| ---"} | ({".png": "Matplotlib"} if figure else {})
-    for suffix, mark in marks.items():
+    check_output(folder / f"{name}.md", lambda path: table.exists() and "\n| ---" in head(path))
+    if figure:
         check_output(
-            folder / f"{name}{suffix}", lambda p, mark=mark: table.exists() and mark in head(p)
+            folder / f"{name}.png", lambda path: table.exists() and "Matplotlib" in head(path)
         )
 
 

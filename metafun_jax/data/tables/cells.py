@@ -168,15 +168,19 @@ class Table:
         return _without_gaps(values).dropna().reset_index(drop=True)
 
     def _parse_dates(self, column: str, spelling: str, near: int | None) -> pd.Series:
-        text, values = _without_gaps(self.text(column)), self._distinct(column)
+        codes, distinct = pd.factorize(self.text(column))
+        text = _without_gaps(pd.Series(distinct, dtype=str))
+        values = text.dropna()
         try:
-            times = dates.read(values, spelling, near).set_axis(values).reindex(text)
+            times = dates.read(values, spelling, near)[0].reindex(text.index)
         except dates.Ambiguous as doubt:
             problem, value = doubt.args
-            self.refuse(column, text == value, f"{problem}; write the dates as YYYY-MM-DD")
-        if (wrong := times.isna().to_numpy() & text.notna().to_numpy()).any():
+            self.refuse(
+                column, (text == value).iloc[codes], f"{problem}; write the dates as YYYY-MM-DD"
+            )
+        if (wrong := (times.isna() & text.notna()).iloc[codes]).any():
             self.refuse(column, wrong, "is not a date like the others; write it as YYYY-MM-DD")
-        return times
+        return times.iloc[codes]
 
 
 def is_nested(cells: pd.Series) -> bool:

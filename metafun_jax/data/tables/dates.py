@@ -1,11 +1,12 @@
 """The spellings of dates, which pandas parses, and the choice between those that fit a column."""
 
 from collections.abc import Iterable, Mapping
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
 
-Reading = pd.Series  # A time for each text, or NaT.
+Reading: TypeAlias = pd.Series  # A time for each text, or NaT.
 
 # Formats are written with a space for any separator.
 _CLEAR = (
@@ -39,6 +40,7 @@ COMPACT = {
     "YYYYWW": (rf"{_YEAR}(\d\d)", r"\1W\2"),
     "YYMMDD": (r"(\d\d)(\d\d)(\d\d)", r"\1-\2-\3"),
 }
+_ISO_DAY = r"\d{4}-\d\d-\d\d"
 _CLOCK = (
     r"[ T,:_]+(\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?(?: ?[AP]M)? ?(?:Z|UTC|GMT)?(?:[+-][\d:]+)?)"
     r"(?: \(.*\))?$"  # JavaScript adds the zone's name.
@@ -62,34 +64,34 @@ class Ambiguous(ValueError):
     """Its arguments are the doubt, and a text that shows it."""
 
 
-def read(texts: pd.Series, preferred: str = "", near: int | None = None) -> Reading:
-    """Distinct `texts` in the spelling that reads the most. Of several, that is the `preferred`."""
+def read(texts: pd.Series, preferred: str = "", near: int | None = None) -> tuple[Reading, str]:
+    """Distinct `texts` in the spelling that reads the most. Of several, that is the `preferred`.
+
+    Also gives the spelling's name, or "" if another would have read the same.
+    """
     if compact := preferred if _fits(texts, preferred) else compact_spelling(texts):
-        return _compact_reading(texts, compact, near)
+        return _compact_reading(texts, compact, near), compact
     found = _best(readings(texts, near))
     if len(found) > 1 and "year first" in found and preferred != "year first":
         rival = found.pop("year first")
         if _likelier(rival.dropna(), (other := next(iter(found.values()))).dropna()):
             raise Ambiguous("could start or end with the year", _first_unlike(texts, rival, other))
-    times, *others = [found[preferred]] if preferred in found else found.values()
-    if others and not others[0].equals(times):
-        raise Ambiguous("could be day/month or month/day", _first_unlike(texts, times, others[0]))
+    name, *others = [preferred] if preferred in found else found
+    times = found[name]
+    if others and not (other := found[others[0]]).equals(times):
+        raise Ambiguous("could be day/month or month/day", _first_unlike(texts, times, other))
     short = texts[times.notna() & ~texts.str.contains(r"\d{4}")]
     if near is None and len(short) and np.ptp(times[short.index].dt.year) > _LONGEST_RUN:
         raise Ambiguous("could be in either century", short.iloc[0])
-    return times
+    return times, "" if others else name
 
 
 def evident(texts: pd.Series) -> str:
     """The spelling that distinct `texts` show by themselves, or ""."""
-    if compact := compact_spelling(texts):
-        return compact
     try:
-        times = read(texts)
+        return read(texts)[1]
     except Ambiguous:
         return ""
-    same = [name for name, each in readings(texts).items() if each.equals(times)]
-    return same[0] if len(same) == 1 else ""
 
 
 def readings(texts: pd.Series, near: int | None = None) -> dict[str, Reading]:
@@ -97,35 +99,38 @@ def readings(texts: pd.Series, near: int | None = None) -> dict[str, Reading]:
 
     Two-digit years get the century that is `near` that year, or else that makes them one run.
     """
+    if texts.str.fullmatch(_ISO_DAY).all():  # By far the commonest needs no tidying.
+        return {"": pd.to_datetime(texts, format="%Y-%m-%d", errors="coerce")}
     texts = texts.str.upper()
     clock = texts.str.extract(_CLOCK)[0] if texts.str.contains(":").any() else None
     day, days = pd.factorize(texts if clock is None else texts.str.replace(_CLOCK, "", regex=True))
     dotted = days.str.fullmatch(r"\d\d?\.\d\d?\.\d+")
-    words = pd.Series(days, dtype=str).str.lower()
+    days = days.str.lower()
     for pattern, replacement in _TIDYING:
-        words = words.str.replace(pattern, replacement, regex=True)
+        days = days.str.replace(pattern, replacement, regex=True)
+    words = days.to_numpy(object)
 
-    clear = _parse(words, _CLEAR, near)
-    found = {"": clear}
-    if clear.isna().any():
-        found = {
+    found = {"": _parse(words, _CLEAR, near)}
+    if (unclear := np.isnat(found[""])).any():
+        clear = found.pop("")
+        for name, formats in SPELLINGS.items():
             # No country that writes the month first sets it apart with dots.
-            name: clear.fillna(
-                _parse(words[clear.isna() & ~(dotted & (name == "month first"))], formats, near)
-            )
-            for name, formats in SPELLINGS.items()
-        }
+            rest = unclear & ~(dotted & (name == "month first"))
+            found[name] = clear.copy()
+            found[name][rest] = _parse(words[rest], formats, near)
     since_midnight = pd.Timedelta(0) if clock is None else _since_midnight(clock)
     return {
-        name: each.take(day).set_axis(texts.index) + since_midnight for name, each in found.items()
+        name: pd.Series(each[day], texts.index) + since_midnight for name, each in found.items()
     }
 
 
 def compact_spelling(texts: pd.Series) -> str:
     """Which of `COMPACT` all these distinct numbers are in, or "" if they are just numbers."""
+    if not len(texts) or not texts.str.fullmatch(r"[\d.]+").all():
+        return ""
     unevenness = {}
     for name, (pattern, _) in COMPACT.items():
-        if len(texts) and texts.str.fullmatch(pattern).all():
+        if texts.str.fullmatch(pattern).all():
             times = _compact_reading(texts, name)
             if times.notna().all():
                 unevenness[name] = _unevenness(times)
@@ -154,18 +159,18 @@ def _first_unlike(texts: pd.Series, one: Reading, other: Reading) -> str:
     return texts[((one != other) & (one.notna() | other.notna())).idxmax()]
 
 
-def _parse(words: pd.Series, formats: Iterable[str], near: int | None) -> Reading:
-    times = pd.Series(pd.NaT, words.index, "datetime64[us]")
-    short = pd.Series(False, words.index)
+def _parse(words: np.ndarray, formats: Iterable[str], near: int | None) -> np.ndarray:
+    times, short = np.full(len(words), "NaT", "datetime64[us]"), np.zeros(len(words), bool)
     for form in formats:
-        if len(rest := words[times.isna()]):
-            times[rest.index] = pd.to_datetime(rest, format=form, errors="coerce").dt.as_unit("us")
-            short[rest.index] = "%y" in form
-    if (short := short & times.notna()).any():
-        years = times[short].dt.year
+        if (rest := np.isnat(times)).any():
+            times[rest] = pd.to_datetime(words[rest], format=form, errors="coerce", cache=False)
+            short[rest] = "%y" in form
+    if (short := short & ~np.isnat(times)).any():
+        months = times[short].astype("datetime64[M]")
+        years = 1970 + months.astype(int) // 12
         start = _run_start(np.unique(years % 100)) if near is None else near - 50
-        for shift, rows in years.groupby(start + (years - start) % 100 - years):
-            times[rows.index] = times[rows.index] + pd.DateOffset(years=int(shift))
+        moved = months + (start + (years - start) % 100 - years).astype("timedelta64[Y]")
+        times[short] += moved.astype("datetime64[D]") - months
     return times
 
 

@@ -56,6 +56,7 @@ def in_doubled_task(
     task: Int[np.ndarray, " rows"], time: Float[np.ndarray, " rows"]
 ) -> Bool[np.ndarray, " rows"]:
     """Which rows are in a task that repeats too many of its times for that to be a slip."""
-    sizes = np.bincount(task)
-    repeats = sizes - np.bincount(np.unique(task + 1j * time).real.astype(int))
+    order, sizes = np.lexsort([time, task]), np.bincount(task)
+    repeated = order[1:][(np.diff(task[order]) == 0) & (np.diff(time[order]) == 0)]
+    repeats = np.bincount(task[repeated], minlength=len(sizes))
     return ((repeats > 1) & (5 * repeats >= sizes))[task]

@@ -52,10 +52,11 @@ def groups(
     """Each row's task or class, as an index into their sorted names."""
     index, names = pd.factorize(task_names(table, columns), sort=True)
     names = names.to_numpy(object)
-    counts = collections.Counter(name.casefold() for name in names)
-    if alike := sorted((name for name in names if counts[name.casefold()] > 1), key=str.casefold):
+    counts = collections.Counter(map(folded, names))
+    if alike := sorted((name for name in names if counts[folded(name)] > 1), key=folded):
         notes.append(
-            f"{some(columns)} has names that differ only in case, kept apart: {some(alike, 4)}"
+            f"{some(columns)} has names that differ only in case or spacing, kept apart: "
+            f"{some(alike, 4)}"
         )
     return index, names
 

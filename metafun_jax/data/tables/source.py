@@ -43,9 +43,8 @@ def load(config: DataConfig, spec: Spec | None) -> Dataset:
         remedy = "name a task by more columns, as in --task_column=shop,item"
         tasks.check_one_series(table, group, order.values(table), expected, remedy)
     given, seen = _given_splits(table, config, stored is not None, notes), spec.seen if spec else {}
-    split = split_groups(groups, given, config, seen, 1 if config.task_column else config.ways)[
-        group
-    ]
+    held_out = 1 if config.task_column else config.ways
+    split = split_groups(groups, given, config, seen, held_out)[group]
     label, classes = group, names
     if config.task_column and config.label_column:
         label, classes = rows.groups(table, [config.label_column], notes)
@@ -168,13 +167,8 @@ def _fit_layout(
         Column.of_values(name, "number", values)
         for name, values in zip(config.y_columns, y[train].T, strict=True)
     )
-    taken = {
-        *kinds,
-        *(
-            find_column(table.frame, name, table.name)
-            for name in (*config.task_column, *config.y_columns)
-        ),
-    }
+    named = (*config.task_column, *config.y_columns)
+    taken = {*kinds, *(find_column(table.frame, name, table.name) for name in named)}
     unused = tuple(str(name) for name in table.frame.columns if name not in taken)
     return Layout(inputs, outputs, config.task_column, config.label_column, unused)
 

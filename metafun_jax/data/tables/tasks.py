@@ -50,18 +50,22 @@ def check_one_task(
     asked = {} if target is None else _spare_columns(target, familiar, index=True)
     for name, cells in known.items():
         own, theirs = (each[each != ""] for each in (cells, asked.get(name, cells[:0])))
-        both = pd.concat([own, theirs])
-        several = 1 < own.nunique() <= len(own) / 2
-        if name == _INDEX and own.str.isdigit().all():
-            # Row numbers repeat in a frame that was joined from others, but not side by side.
-            several &= (own != own.shift()).sum() == own.nunique() or own.nunique() <= len(own) / 4
-        elif theirs.isin(own).any():  # A context of one row a task repeats nothing by itself.
-            several |= 1 < both.nunique() < len(both) / 2
-        if several:
+        if _groups_rows(own, theirs, is_index=name == _INDEX):
             raise MetaFunError(
                 f"{context.name} has no column {some(missing)}, but {name!r} looks like several "
-                f"tasks ({some(both.unique(), 3)}); rename it, or drop it if they are one task"
+                f"tasks ({some(own.unique(), 3)}); rename it, or drop it if they are one task"
             )
+
+
+def _groups_rows(known: pd.Series, asked: pd.Series, is_index: bool) -> bool:
+    """Whether a column's names in the context and in the targets repeat as those of tasks do."""
+    count, both = known.nunique(), pd.concat([known, asked])
+    repeats = 1 < count <= len(known) / 2
+    if is_index and known.str.isdigit().all():
+        # Row numbers repeat in a frame that was joined from others, but not side by side.
+        return repeats and ((known != known.shift()).sum() == count or count <= len(known) / 4)
+    # A context of one row a task repeats nothing by itself.
+    return repeats or (asked.isin(known).any() and 1 < both.nunique() < len(both) / 2)
 
 
 def check_one_series(
