@@ -9,7 +9,7 @@ from pathlib import Path
 from metafun_jax.errors import MetaFunError
 
 # One slash is enough, as pathlib turns gs://bucket into gs:/bucket. C:/ is a drive.
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:/")
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.:-]+:/")
 
 
 def local_path(path: str | os.PathLike[str], flag: str) -> Path:

@@ -88,9 +88,10 @@ def test_a_url_is_refused_in_every_path_flag(folder, cli, command):
     assert sorted(folder.rglob("*")) == before
 
 
-def test_a_url_that_pathlib_has_shortened_is_refused():
+@pytest.mark.parametrize("url", [Path("s3://bucket/run"), "file:///run", "cache::s3://bucket/run"])
+def test_other_forms_of_url_are_refused(url):
     with pytest.raises(MetaFunError, match="is a URL"):
-        configure(workdir=Path("s3://bucket/run"))
+        configure(workdir=url)
 
 
 @pytest.mark.parametrize(

@@ -41,12 +41,13 @@ def load(tmp_path):
     [
         (HOURS, ["%Y%m%d%H", "%Y%m%d%H%M", "%d/%m/%Y %I:%M %p", "%a %b %d %Y %H:%M:%S GMT+0000"]),
         (DAYS, ["%Y%m%d", "%y%m%d", "%d%b%Y", "%d/%m/%y", "%m/%d/%y", "%A, %B %d, %Y"]),
+        (DAYS, ["%d%m%Y", "%m%d%Y"]),
         (WEEKS, ["%G-W%V", "%GW%V", "%G%V"]),
-        (MONTHS, ["%Y%m", "%Y-%m", "%m/%Y", "%m.%Y", "%Y/%m", "%b-%y", "%YM%m", "%B %Y"]),
-        (QUARTERS, ["%YQ%q", "%Y-Q%q", "Q%q %Y", "%Y.%q"]),
+        (MONTHS, ["%Y%m", "%m%Y", "%Y-%m", "%m/%Y", "%m.%Y", "%Y/%m", "%b-%y", "%YM%m", "%B %Y"]),
+        (QUARTERS, ["%YQ%q", "%Y-Q%q", "Q%q %Y", "%qQ%Y", "%Y.%q"]),
         (YEARS, ["%d/%m/%y", "%d-%b-%y"]),
     ],
-    ids=["hours", "days", "weeks", "months", "quarters", "years"],
+    ids=["hours", "days", "digits", "weeks", "months", "quarters", "years"],
 )
 def test_every_spelling_gives_the_data_of_the_iso_one(load, times, forms):
     expected = load(spelled(times, "%Y-%m-%d %H:%M"), **FORECAST)
@@ -92,5 +93,5 @@ def test_dates_saved_as_numbers_raise_the_question_too(load, when):
 def test_numbers_that_only_resemble_dates_stay_numbers(load):
     salaries = np.random.default_rng(0).integers(25_000, 55_000, 30)
     assert load(salaries, "salary").spec.x_shape == (2,)
-    for counter in (200_095 + np.arange(30), 1990 + np.arange(30)):
+    for counter in (200_095 + np.arange(30), 1_012_000 + np.arange(30), 1990 + np.arange(30)):
         assert load(counter, **FORECAST).spec.format["inputs"][0]["low"] == counter[0]

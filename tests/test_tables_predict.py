@@ -122,6 +122,16 @@ def test_tasks_are_found_in_the_index_and_never_pooled(regressor):
     np.testing.assert_allclose(alone.sales_mean, expected[:3], atol=0.01)
 
 
+def test_tasks_of_one_row_are_told_from_row_numbers(regressor):
+    frame = sales(3, 2, seed=1).rename(columns={"shop": "store"})
+    context, target = frame[::2], frame[1::2]
+    with pytest.raises(MetaFunError, match="'store' looks like several tasks"):
+        regressor.predict_table(context, target)
+    numbered = regressor.predict_table(*(f.assign(store=[1, 2, 3]) for f in (context, target)))
+    plain = regressor.predict_table(*(f.drop(columns="store") for f in (context, target)))
+    np.testing.assert_array_equal(numbered.sales_mean, plain.sales_mean)
+
+
 def test_two_series_are_never_blended(forecaster):
     tea = sales(1).assign(item="tea")
     both = pd.concat([tea, tea.assign(item="cake", sales=tea.sales / 10)], ignore_index=True)

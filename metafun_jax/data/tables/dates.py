@@ -36,10 +36,15 @@ COMPACT = {
     "YYYYMMDDhhmm": (rf"{_YEAR}(\d\d)(\d\d)(\d\d)(\d\d)", r"\1-\2-\3 \4:\5"),
     "YYYYMMDDhhmmss": (rf"{_YEAR}(\d\d)(\d\d)(\d\d)(\d\d)(\d\d)", r"\1-\2-\3 \4:\5:\6"),
     "MM.YYYY": (rf"(\d\d?)\.{_YEAR}", r"\2-\1"),
+    "DDMMYYYY": (rf"(\d\d?)(\d\d){_YEAR}", r"\3-\2-\1"),
+    "MMDDYYYY": (rf"(\d\d?)(\d\d){_YEAR}", r"\3-\1-\2"),
+    "MMYYYY": (rf"(\d\d?){_YEAR}", r"\2-\1"),
     "YYYYQ": (rf"{_YEAR}\.?([1-4])", r"\1Q\2"),
     "YYYYWW": (rf"{_YEAR}(\d\d)", r"\1W\2"),
     "YYMMDD": (r"(\d\d)(\d\d)(\d\d)", r"\1-\2-\3"),
 }
+# Counters fit these too, so they must space the values more evenly than numbers do.
+_LIKE_COUNTERS = ("DDMMYYYY", "MMDDYYYY", "MMYYYY", "YYYYQ", "YYYYWW", "YYMMDD")
 _ISO_DAY = r"\d{4}-\d\d-\d\d"
 _CLOCK = (
     r"[ T,:_]+(\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?(?: ?[AP]M)? ?(?:Z|UTC|GMT)?(?:[+-][\d:]+)?)"
@@ -52,6 +57,7 @@ _TIDYING = (
     (r"[-/., ]+", " "),
     (r"^ | $", ""),
     (r"^(\d{4}) ?m", r"\1 "),
+    (r"^([1-4])q ?", r"q\1 "),
     (r"^([qw]\d+) (\d{4})$", r"\2\1"),
     (r"^(\d{4}) ?w(\d+)$", r"\1 w \2 1"),
     *((rf"^(\d{{4}}) ?q{quarter}$", rf"\1 {3 * quarter - 2}") for quarter in range(1, 5)),
@@ -135,8 +141,7 @@ def compact_spelling(texts: pd.Series) -> str:
             if times.notna().all():
                 unevenness[name] = _unevenness(times)
     best = min(unevenness, key=lambda name: round(unevenness[name], 1), default="")
-    # Counters fit the last three too, so those must space the values more evenly than numbers do.
-    doubtful = best in ("YYYYQ", "YYYYWW", "YYMMDD")
+    doubtful = best in _LIKE_COUNTERS
     return "" if doubtful and unevenness[best] > 0.9 * _unevenness(texts.astype(float)) else best
 
 

@@ -64,8 +64,11 @@ def _groups_rows(known: pd.Series, asked: pd.Series, is_index: bool) -> bool:
     if is_index and known.str.isdigit().all():
         # Row numbers repeat in a frame that was joined from others, but not side by side.
         return repeats and ((known != known.shift()).sum() == count or count <= len(known) / 4)
-    # A context of one row a task repeats nothing by itself.
-    return repeats or (asked.isin(known).any() and 1 < both.nunique() < len(both) / 2)
+    if repeats or not asked.isin(known).any():
+        return repeats
+    # A context of one row a task repeats nothing by itself. Row numbers may restart in each table.
+    numbered = any(known.tolist() == [str(i + first) for i in range(count)] for first in (0, 1))
+    return 1 < both.nunique() <= (len(both) - numbered) / 2
 
 
 def check_one_series(
