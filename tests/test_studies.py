@@ -154,7 +154,7 @@ def test_each_ablation_changes_what_it_names(script, tmp_path):
         {"pooling": "deep_kernel", "step_size": 0.1},
         {"pooling": "se_kernel", "step_size": 0.1},
         {"update": "gradient"},
-        {"decoder": "none", "dropout": 0.0, "orthogonality_weight": 0.0},
+        {"decoder": "none", "repr_dim": 64, "dropout": 0.0, "orthogonality_weight": 0.0},
         {"num_iters": 1},
     ]
 

@@ -90,10 +90,18 @@ def check_against(spec: Spec, features: Features) -> None:
         )
     encoder = spec.format.get("encoder")
     if encoder and features.encoder and features.encoder != encoder:
+        flags = encoder_flags(encoder)
+        same_flags = flags == encoder_flags(features.encoder)
         raise MetaFunError(
             f"{features.path} was made by {features.encoder}, but the model reads features of "
-            f"{encoder}; embed all files in the same way, and train again if need be"
+            f"{encoder}; embed "
+            + ("all files again, and train again" if same_flags else f"it again with {flags}")
         )
+
+
+def encoder_flags(encoder: str) -> str:
+    """The flags of `metafun embed` in an encoder's name, which may end in a note on its pooling."""
+    return f"--encoder={encoder.partition(' (')[0]}"
 
 
 def labels_of(features: Features) -> Shaped[np.ndarray, " rows"]:

@@ -74,8 +74,9 @@ def _check_form(spec: Spec, path: Path) -> None:
         if npz:
             raise MetaFunError(f"this model reads pixels; give a folder of images, not {path}")
     elif not npz:
-        encoder = (spec.format.get("encoder") or "").partition(" (")[0]
-        remedy = f"make one with `metafun embed --encoder={encoder}`" if encoder else "give one"
+        remedy = "give one"
+        if encoder := spec.format.get("encoder"):
+            remedy = f"make one with `metafun embed {features.encoder_flags(encoder)}`"
         raise MetaFunError(f"this model reads .npz files, and {path} is not one; {remedy}")
 
 
