@@ -63,6 +63,27 @@ def check_path(workdir: Path) -> None:
         )
 
 
+class Saver:
+    """Writes a run's checkpoints, in every process. Leaving its context waits for the last one."""
+
+    def __init__(self, workdir: Path):
+        self._workdir, self._has_saved = workdir, False
+
+    def __enter__(self) -> "Saver":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.wait()
+
+    def save(self, items: Mapping[str, Arrays], progress: Progress) -> None:
+        save(self._workdir, items, progress, verify=not self._has_saved)
+        self._has_saved = True
+
+    def wait(self) -> None:
+        """Returns once every process can rely on what was saved."""
+        multihost_utils.sync_global_devices("saved")
+
+
 def save(
     workdir: Path, items: Mapping[str, Arrays], progress: Progress, *, verify: bool = False
 ) -> None:

@@ -58,7 +58,7 @@ def train(
             stop = stack.enter_context(stop_requests(stop))
         check_lock = stack.enter_context(locked(config.workdir)) if sharding.is_writer() else None
         trainer = Trainer(config, model_factory, episode_fn)
-        with stop_requests(stop) as requested, trainer.reporter:
+        with stop_requests(stop) as requested, trainer.reporter, trainer.saver:
             trainer.run(requested, check_lock)
         return trainer.progress
 
@@ -89,7 +89,7 @@ class Trainer:
                 Progress(self.options.steps),
             )
         self.saved, self.progress = restored
-        self.has_saved = False
+        self.saver = checkpoints.Saver(config.workdir)
         check_weights(self.structure, self.saved["latest"], f"the weights in {config.workdir}")
         self._follow_steps()
         self.stepper = Stepper(self.structure, sampler, self.options, self.progress.cycle_start)
@@ -124,6 +124,7 @@ class Trainer:
                 self._save()
             if stopping and not self._finished():
                 raise Interrupted(f"saved at step {progress.step}; run it again to resume")
+        self.saver.wait()
         self.reporter.finish(self.structure, self.saved["best"], self.shown)
 
     def _finished(self) -> bool:
@@ -181,10 +182,7 @@ class Trainer:
             self.saved["best"], self.progress.best_step = self.saved["latest"], self.progress.step
         state: dict[str, np.ndarray] = {}
         _name_leaves(self.state, lambda name, leaf: state.setdefault(name, sharding.fetch(leaf)))
-        workdir, items = self.record.config.workdir, self.saved | {"state": state}
-        checkpoints.save(workdir, items, self.progress, verify=not self.has_saved)
-        self.has_saved = True
-        sharding.largest(0)  # No process reports a save before it is there.
+        self.saver.save(self.saved | {"state": state}, self.progress)
 
     def _finite_weights(self) -> checkpoints.Arrays:
         weights = sharding.fetch(self.state.kept)
