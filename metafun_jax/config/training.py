@@ -30,8 +30,9 @@ class TrainingConfig(Options):
         at_least=0,
         below=1,
     )
-    compute_dtype: Literal["float32", "bfloat16"] = option(
-        "float32", "Type of the matrix products in training on a GPU or TPU. Weights stay float32."
+    compute_dtype: Literal["float32", "tensorfloat32", "bfloat16"] = option(
+        "float32",
+        "Precision of the matrix products in training on a GPU or TPU. Weights stay float32.",
     )
     eval_every: int = option(250, "Steps between validations.", at_least=1)
     eval_episodes: int = option(512, "Episodes in a validation.", at_least=2)

@@ -152,7 +152,9 @@ class Trainer:
     def _restore_state(self) -> TrainState:
         state = sharding.fetch(jax.jit(self.stepper.start)(self.saved["latest"]))
         if "state" in self.saved:
-            state = _name_leaves(state, lambda name, _: self.saved["state"][name])
+            # Earlier releases kept no gradient norm, and no step reads it.
+            stored = {"gradient_norm": state.gradient_norm} | self.saved["state"]
+            state = _name_leaves(state, lambda name, _: stored[name])
         return sharding.put(state, sharding.replicated())
 
     def _log(self) -> None:

@@ -28,6 +28,7 @@ class TrainState(NamedTuple):
     step: Int[Array, ""]
     loss_sum: Float[Array, ""]  # Since the last row of metrics.
     diverged_at: Int[Array, ""]  # The first step with a non-finite loss or gradient, or 0.
+    gradient_norm: Float[Array, ""]  # Of the last step, before clipping.
 
     @property
     def kept(self) -> Weights:
@@ -59,9 +60,9 @@ class Stepper:
 
     def start(self, weights: Weights) -> TrainState:
         params = {name: weights[name] for name in self.structure.trainable}
-        zero = jnp.zeros((), jnp.int32)
+        never, zero = jnp.zeros((), jnp.int32), jnp.zeros(())
         average = params if self.config.average_decay else {}
-        return TrainState(weights, average, self.optimizer.init(params), zero, jnp.zeros(()), zero)
+        return TrainState(weights, average, self.optimizer.init(params), never, zero, never, zero)
 
     def advance(
         self, state: TrainState, inputs: Iterator[Sampler | Episode], count: int
@@ -100,7 +101,8 @@ class Stepper:
         grads = jax.lax.optimization_barrier(grads)
         updates, optimizer = self.optimizer.update(grads, state.optimizer, params)
         step = state.step + 1
-        finite = jnp.isfinite(loss + optax.tree.norm(grads))
+        gradient_norm = optax.tree.norm(grads)
+        finite = jnp.isfinite(loss + gradient_norm)
         params = optax.apply_updates(params, updates)
         # At first a plain mean, so that the random starting weights leave no trace.
         rate = jnp.maximum(1 - self.config.average_decay, 1 / step)
@@ -111,6 +113,7 @@ class Stepper:
             step,
             state.loss_sum + loss,
             jnp.where(finite | (state.diverged_at > 0), state.diverged_at, step),
+            gradient_norm,
         )
 
     def _precision(self) -> contextlib.AbstractContextManager:
