@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from metafun_jax.core.precision import chosen_precision
+
 
 def l2_penalty(matrices: Iterable[Array]) -> Float[Array, ""]:
     """Half the sum of squares."""
@@ -15,7 +17,7 @@ def l2_penalty(matrices: Iterable[Array]) -> Float[Array, ""]:
 
 def orthogonality_penalty(matrix: Float[Array, "rows columns"]) -> Float[Array, ""]:
     """mean((N N^T - I)^2), where N is `matrix` with unit rows."""
-    gram = matrix @ matrix.T
+    gram = jnp.matmul(matrix, matrix.T, precision=chosen_precision())
     norms = jnp.sqrt(jnp.diag(gram))
     return jnp.mean((gram / jnp.outer(norms, norms) - jnp.eye(len(gram))) ** 2)
 

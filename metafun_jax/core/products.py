@@ -1,52 +1,63 @@
-"""Two matrix products whose gradients take XLA's fast CPU kernel.
+"""Help for XLA's CPU compiler. On a GPU or a TPU, all of it comes to the plain operation.
 
-It is fast only if the left factor is summed over its last axis. Each derivative here is the usual
-one, written with one factor transposed behind a barrier, so that its gradient has that form.
+A product is fast on a CPU only if its left factor is summed over its last axis. Each derivative
+here is the usual one, with one factor transposed behind a barrier, so that its gradient has that
+form. JAX may trace a derivative long after its product, so each is handed the product's precision.
 """
 
+import functools
 import math
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
+
+from metafun_jax.core.precision import chosen_precision
 
 # With this many times fewer rows in a task than inputs, a transposed gradient of the weights costs
 # more to read than the fast kernel saves.
 _FEW_ROWS = 32
 
 
-@jax.custom_jvp
+def computed_once(tree: PyTree) -> PyTree:
+    """Stops the CPU compiler from working these arrays out again inside each of their uses."""
+    return jax.lax.platform_dependent(tree, cpu=jax.lax.optimization_barrier, default=lambda x: x)
+
+
 def project(x: Float[Array, "... in"], weights: Float[Array, "in out"]) -> Float[Array, "... out"]:
     """x @ weights, for weights that a whole batch shares."""
-    return x @ weights
+    return _project(chosen_precision(), x, weights)
 
 
-@jax.custom_jvp
 def mix(
     matrix: Float[Array, "*heads rows points"], values: Float[Array, "*heads points width"]
 ) -> Float[Array, "*heads rows width"]:
     """matrix @ values, for a matrix of one task."""
-    return matrix @ values
+    return _mix(chosen_precision(), matrix, values)
 
 
-def _transposed(matrix: Array) -> Array:
-    return jax.lax.optimization_barrier(matrix.mT)
+def _product(precision: str, left: Array, right: Array) -> Array:
+    return jnp.matmul(left, right, precision=precision)
 
 
-def _project_tangent(dweights: Array, _: Array, x: Array, weights: Array) -> Array:
-    rows = math.prod(x.shape[:-1])
+_project, _mix = (jax.custom_jvp(_product, nondiff_argnums=(0,)) for _ in range(2))
+
+
+@_project.defjvp
+def _project_jvp(precision: str, factors: tuple, changes: tuple) -> tuple[Array, Array]:
+    (x, weights), (dx, dweights) = factors, changes
+    product, rows = functools.partial(_product, precision), math.prod(x.shape[:-1])
     if jax.export.is_symbolic_dim(rows) or rows * _FEW_ROWS <= len(weights):
-        return x @ dweights
-    return jnp.einsum("...i,oi->...o", x, _transposed(dweights))
+        by_weights = product(x, dweights)
+    else:
+        by_weights = jnp.einsum("...i,oi->...o", x, computed_once(dweights.mT), precision=precision)
+    return _project(precision, x, weights), product(dx, weights) + by_weights
 
 
-project.defjvps(lambda dx, _, x, weights: dx @ weights, _project_tangent)
-mix.defjvps(
-    lambda dmatrix, _, matrix, values: dmatrix @ values,
-    lambda dvalues, _, matrix, values: _mix_transposed(_transposed(matrix), dvalues),
-)
-
-
-def _mix_transposed(matrix: Array, values: Array) -> Array:
+@_mix.defjvp
+def _mix_jvp(precision: str, factors: tuple, changes: tuple) -> tuple[Array, Array]:
+    (matrix, values), (dmatrix, dvalues) = factors, changes
     heads = tuple(range(matrix.ndim - 2))
-    return jax.lax.dot_general(matrix, values, (((len(heads),),) * 2, (heads, heads)))
+    axes = (((len(heads),),) * 2, (heads, heads))
+    by_values = jax.lax.dot_general(computed_once(matrix.mT), dvalues, axes, precision)
+    return _mix(precision, matrix, values), _product(precision, dmatrix, values) + by_values

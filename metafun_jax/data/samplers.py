@@ -11,6 +11,7 @@ from flax import struct
 from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray, Shaped
 
 from metafun_jax.config import Range
+from metafun_jax.core.precision import careful_products
 from metafun_jax.data.episode import Episode
 
 
@@ -60,6 +61,7 @@ class RowSampler(Sampler):
 
 
 @jax.jit
+@careful_products()
 def sample_batch(sampler: Sampler, keys: PRNGKeyArray) -> Episode:
     return jax.vmap(sampler.sample)(keys)
 
@@ -84,17 +86,41 @@ def draw_distinct(key: PRNGKeyArray, population: ArrayLike, count: int) -> Int[A
     """`count` of range(population), without replacement and in uniformly random order.
 
     Entries past the population are 0. The cost is count^2 whatever the population is: draw j is a
-    rank among the numbers still free, and ranks are turned into numbers from the last draw back.
+    rank among the numbers still free, and the ranks are then turned into numbers.
     """
     position = jnp.arange(count)
     ranks = jax.random.randint(key, (count,), 0, jnp.maximum(population - position, 1))
+    numbers = jax.lax.platform_dependent(ranks, cpu=numbers_in_turn, default=numbers_in_rounds)
+    return jnp.where(position < population, numbers, 0)
+
+
+def numbers_in_turn(ranks: Int[Array, " count"]) -> Int[Array, " count"]:
+    """From the last draw back, each moves the later ones past the number that it took."""
+    position = jnp.arange(len(ranks))
 
     def skip_taken(numbers: Array, draw: tuple[Array, Array]) -> tuple[Array, None]:
         index, rank = draw
         return numbers + ((position > index) & (numbers >= rank)), None
 
-    numbers, _ = jax.lax.scan(skip_taken, ranks, (position, ranks), reverse=True)
-    return jnp.where(position < population, numbers, 0)
+    return jax.lax.scan(skip_taken, ranks, (position, ranks), reverse=True)[0]
+
+
+def numbers_in_rounds(ranks: Int[Array, " count"]) -> Int[Array, " count"]:
+    """The same numbers in log(count) rounds, each of which joins neighbouring runs of draws.
+
+    An accelerator needs so few launches. A CPU would hold all count^2 comparisons in memory.
+    """
+    rounds = max(len(ranks) - 1, 0).bit_length()
+    # Below each number, `free` others are taken by no draw of its run.
+    numbers = free = jnp.pad(ranks, (0, 2**rounds - len(ranks)))
+    for level in range(rounds):
+        (early, late), (early_free, late_free) = (
+            jnp.unstack(each.reshape(-1, 2, 2**level), axis=1) for each in (numbers, free)
+        )
+        passes = early_free[:, :, None] <= late[:, None]
+        numbers = jnp.concatenate([early, late + passes.sum(1)], 1)
+        free = jnp.concatenate([early_free - (~passes).sum(2), late_free], 1)
+    return numbers.ravel()[: len(ranks)]
 
 
 def split_rows(

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from metafun_jax.core.products import computed_once
 from metafun_jax.layers.mlp import MLP, dense, dropout
 from metafun_jax.layers.representation import Representation
 from metafun_jax.layers.residual import ResidualNetwork
@@ -121,7 +122,7 @@ class LinearWeightsDecoder(nnx.Module):
 @jax.custom_jvp
 def _noise_scale(spread: Array, x: Array, offset: Array) -> Array:
     """x times its weight's std. The gradient reads the result, so one large array is kept."""
-    return jax.lax.optimization_barrier(x * jnp.maximum(jnp.exp(spread) - 1 + offset, _MIN_STD))
+    return computed_once(x * jnp.maximum(jnp.exp(spread) - 1 + offset, _MIN_STD))
 
 
 _noise_scale.defjvps(

@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray, PyTree, Shaped
 
 from metafun_jax.core import Context, zero_padding
 from metafun_jax.core.checks import nan_unless, points_of, valid_labels
+from metafun_jax.core.precision import careful_products
 from metafun_jax.errors import MetaFunError
 from metafun_jax.layers.mlp import split_key
 from metafun_jax.layers.module import Composite
@@ -126,6 +127,7 @@ class Learner(Composite):
         return self.predict(state, x_target, key=predict_key)
 
 
+@careful_products()
 def map_tasks(
     function: Callable[[PyTree, PRNGKeyArray | None], PyTree],
     batch: tuple[int, ...],

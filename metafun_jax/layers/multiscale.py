@@ -9,6 +9,7 @@ from jaxtyping import Array
 
 from metafun_jax.core import Context, Pool, squared_distances
 from metafun_jax.core.pooling import Weights, operator
+from metafun_jax.core.products import computed_once
 from metafun_jax.errors import MetaFunError
 from metafun_jax.layers.pooling import Pooling, one_head
 
@@ -46,17 +47,14 @@ class RotaryPooling(Pooling):
         kernel = jnp.where(mask[None, None], jnp.exp(-0.5 * jnp.minimum(distances, _FARTHEST)), 0)
         mass = kernel.sum(-1, keepdims=True)
         density = (jnp.log1p(mass) - jnp.log1p(mass / _CROWD))[..., 0].T
-        # Without the barrier, XLA computes exp, cos and sin again inside every use.
-        kernel, turns = jax.lax.optimization_barrier(
-            (kernel, (turn_in, (cos / (mass + 1), -sin / (mass + 1))))
-        )
+        kernel, turns = computed_once((kernel, (turn_in, (cos / (mass + 1), -sin / (mass + 1)))))
         return Weights(kernel, density, turns)
 
 
 @jax.custom_jvp
 def _cos_and_sin(angles: Array) -> tuple[Array, Array]:
     """Each is the other's derivative. Left to itself, XLA computes both again for every use."""
-    return jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
+    return computed_once((jnp.cos(angles), jnp.sin(angles)))
 
 
 _cos_and_sin.defjvps(lambda change, result, _: (-result[1] * change, result[0] * change))

@@ -1,13 +1,16 @@
 """The optimiser and its learning-rate schedule."""
 
-import functools
 from collections.abc import Mapping
 
 import jax
+import jax.numpy as jnp
 import optax
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Float
 
 from metafun_jax.config import TrainingConfig
 from metafun_jax.models.weights import Weights
+from metafun_jax.training.muon import scale_by_muon
 
 _WARMUP = {"cosine": 0.05, "linear": 0.03}  # Shares of a cycle.
 _LINEAR_DECAY = 0.8
@@ -37,6 +40,9 @@ def make_optimizer(
 ) -> optax.GradientTransformation:
     """`decays` is the weight decay that single parameters ask for, on top of the config's."""
 
+    def clip(updates: Weights, _: Weights) -> Weights:
+        return optax.tree.scale(jnp.minimum(config.clip_norm / global_norm(updates), 1), updates)
+
     def decay(updates: Weights, params: Weights) -> Weights:
         rates = {
             n: decays.get(n, 0) + config.weight_decay * (p.ndim > 1) for n, p in params.items()
@@ -46,10 +52,17 @@ def make_optimizer(
         }
 
     return optax.chain(
-        optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity(),
+        optax.stateless(clip) if config.clip_norm else optax.identity(),
         _muon() if config.optimizer == "muon" else optax.scale_by_adam(),
         optax.stateless(decay),
         optax.scale_by_learning_rate(schedule(config, cycle_start)),
+    )
+
+
+def global_norm(arrays: Weights) -> Float[Array, ""]:
+    """On an accelerator it is one sum, as a sum for each array would be a launch for each."""
+    return jax.lax.platform_dependent(
+        arrays, cpu=optax.tree.norm, default=lambda tree: jnp.linalg.norm(ravel_pytree(tree)[0])
     )
 
 
@@ -62,9 +75,10 @@ def _muon() -> optax.GradientTransformation:
             for name, param in params.items()
         }
 
-    matrices = functools.partial(jax.tree.map, lambda _: optax.contrib.MuonDimensionNumbers())
-    muon = optax.contrib.scale_by_muon(weight_dimension_numbers=matrices)
     return optax.partition(
-        {"muon": optax.chain(muon, optax.scale(_MUON_SPEED)), "adam": optax.scale_by_adam(b2=0.99)},
+        {
+            "muon": optax.chain(scale_by_muon(), optax.scale(_MUON_SPEED)),
+            "adam": optax.scale_by_adam(b2=0.99),
+        },
         groups,
     )

@@ -1,6 +1,5 @@
 """The compiled training step: sample, differentiate, update."""
 
-import contextlib
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -11,14 +10,18 @@ import optax
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from metafun_jax.config import TrainingConfig
+from metafun_jax.core.precision import careful_products
+from metafun_jax.core.products import computed_once
 from metafun_jax.data.episode import Episode, is_image
 from metafun_jax.data.samplers import HostSampler, Sampler
 from metafun_jax.models.weights import Structure, Weights
 from metafun_jax.training import sharding
 from metafun_jax.training.feed import Feed, batch_of, episode_keys, episode_shapes
-from metafun_jax.training.optimizer import make_optimizer
+from metafun_jax.training.optimizer import global_norm, make_optimizer
 
 _EPISODE_STREAM, _NOISE_STREAM = 1, 2
+# For each --compute_dtype. Products that ask for full precision, as distances do, keep it.
+_PRECISIONS = {"float32": "float32", "tensorfloat32": "tensorfloat32", "bfloat16": "BF16_BF16_F32"}
 
 
 class TrainState(NamedTuple):
@@ -86,6 +89,7 @@ class Stepper:
     def _steps(self, state: TrainState, item: Sampler, count: Int[Array, ""]) -> TrainState:
         return jax.lax.fori_loop(0, count, lambda _, state: self._step(state, item), state)
 
+    @careful_products()
     def _step(self, state: TrainState, item: Sampler | Episode) -> TrainState:
         episodes = batch_of(item, self._episode_keys(state.step))
         real = jnp.arange(self.batch_size) < self.config.batch_size
@@ -95,13 +99,12 @@ class Stepper:
             return model.loss(episodes, self._key(_NOISE_STREAM, state.step), real)
 
         params = {name: state.weights[name] for name in self.structure.trainable}
-        with self._precision():
+        with jax.default_matmul_precision(_PRECISIONS[self.config.compute_dtype]):
             loss, grads = jax.value_and_grad(loss_of)(params)
-        # Or XLA sums and transposes a gradient's parts again for each of the optimiser's uses.
-        grads = jax.lax.optimization_barrier(grads)
+        grads = computed_once(grads)
         updates, optimizer = self.optimizer.update(grads, state.optimizer, params)
         step = state.step + 1
-        gradient_norm = optax.tree.norm(grads)
+        gradient_norm = global_norm(grads)
         finite = jnp.isfinite(loss + gradient_norm)
         params = optax.apply_updates(params, updates)
         # At first a plain mean, so that the random starting weights leave no trace.
@@ -115,9 +118,3 @@ class Stepper:
             jnp.where(finite | (state.diverged_at > 0), state.diverged_at, step),
             gradient_norm,
         )
-
-    def _precision(self) -> contextlib.AbstractContextManager:
-        """Products that ask for full precision, as distances do, keep it."""
-        if self.config.compute_dtype == "bfloat16":
-            return jax.default_matmul_precision("BF16_BF16_F32")
-        return contextlib.nullcontext()

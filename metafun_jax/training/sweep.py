@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree, Shaped
 
+from metafun_jax.core.precision import careful_products
 from metafun_jax.data.episode import Episode, is_image
 from metafun_jax.data.samplers import HostSampler, Sampler
 from metafun_jax.models.weights import Weights
@@ -31,6 +32,7 @@ class EpisodeSweep:
         self.count, self.points, self._seed = count, shapes.points, _SPLIT_SEEDS[split]
         self.batch_size = _batch_size(count, self.points, shapes.x_context.shape[2:])
 
+        @careful_products()
         def run_batch(weights: Weights, item: Sampler | Episode, index: Array) -> PyTree:
             return jax.vmap(function, (None, 0))(weights, batch_of(item, self.keys(index)))
 
@@ -55,7 +57,7 @@ class RowSweep:
         self, function: Callable[[Weights, Array], Array], x: Shaped[np.ndarray, "rows ..."]
     ):
         self.x, self.batch_size = x, _batch_size(len(x), 1, x.shape[1:])
-        self.run_batch = jax.jit(function, out_shardings=sharding.replicated())
+        self.run_batch = jax.jit(careful_products()(function), out_shardings=sharding.replicated())
 
     def __call__(self, weights: Weights) -> Shaped[np.ndarray, "rows ..."]:
         count, size = len(self.x), self.batch_size
