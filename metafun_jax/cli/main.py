@@ -16,6 +16,11 @@ COMMANDS = ("train", "eval", "predict", "export", "embed", "iterations", "compar
 FAILED = 1
 UNFINISHED = 75  # EX_TEMPFAIL: run the same command again.
 
+_LESS_MEMORY = {
+    "eval": "lower --shots, --queries or --ways",
+    "predict": "give a smaller --context, or set JAX_PLATFORMS=cpu",
+    "export": "set JAX_PLATFORMS=cpu",
+}
 _HELP = {"--help", "-h", "--helpfull", "--helpshort"}
 _FLAG_NOTES = """\
 --flagfile=FILE reads flags from a file, one a line. A later flag overrides an earlier one.
@@ -56,7 +61,20 @@ def _dispatch(arguments: Sequence[str]) -> None:
     else:
         options = flags.parse(_command(name).OPTIONS, rest)
         runtime.prepare()
-        _command(name).run(options)
+        runtime.share_devices(name)
+        with _memory_errors(name):
+            _command(name).run(options)
+
+
+@contextlib.contextmanager
+def _memory_errors(command: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:  # JAX raises either, with pages of detail.
+        if "RESOURCE_EXHAUSTED" not in str(error) or "memory" not in str(error).lower():
+            raise
+        remedy = _LESS_MEMORY.get(command, "lower --batch_size, or add --remat")
+        raise MetaFunError(f"the device ran out of memory; {remedy}") from None
 
 
 def _command(name: str) -> ModuleType:

@@ -5,10 +5,12 @@ import contextlib
 import ctypes
 import dataclasses
 import gc
+import ipaddress
 import logging
 import os
 import platform
 import re
+import socket
 import sys
 import warnings
 from pathlib import Path
@@ -25,8 +27,7 @@ _show_other_warning = warnings.showwarning
 
 def prepare() -> None:
     """Keeps compiled programs between commands. JAX reads these when it is imported."""
-    # Whoever can write to this cache can run code, so it is private to the user.
-    cache = platformdirs.user_cache_path("metafun-jax") / "compiled"
+    cache = _own_cache()
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         try:
             cache.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -45,6 +46,20 @@ def prepare() -> None:
     # Imports and tracing make many objects that live to the end. Scanning them costs a second.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
+
+
+def share_devices(command: str) -> None:
+    """Lets a command run beside a trainer. JAX reads these when it is imported."""
+    if command != "train":  # JAX would take 75% of a GPU's memory at once.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if command in ("eval", "predict", "export"):
+        # A TPU admits one process. With this empty, JAX takes the CPU if the TPU is busy.
+        os.environ.setdefault("JAX_PLATFORMS", "")
+
+
+def _own_cache() -> Path:
+    """Whoever can write to this cache can run code, so it is private to the user."""
+    return platformdirs.user_cache_path("metafun-jax") / "compiled"
 
 
 def _show_warning(message: Warning | str, *rest: Any, **options: Any) -> None:
@@ -94,13 +109,30 @@ class Cluster(Options):
 
         # It would catch SIGTERM, and tell only programs that ask it.
         jax.config.update("jax_enable_preemption_service", False)
+        several = self.distributed or self.num_processes > 1
+        if several and jax.config.values["jax_compilation_cache_dir"] == str(_own_cache()):
+            # Only the first process fills it. Others would compile while that one went ahead.
+            jax.config.update("jax_enable_compilation_cache", False)
         if self.coordinator:
             jax.distributed.initialize(
                 self.coordinator,
                 self.num_processes,
                 self.process_id,
                 cluster_detection_method="deactivate",
-                coordinator_bind_address=self.coordinator,
+                coordinator_bind_address=self._bind_address(),
             )
         elif self.distributed:
             jax.distributed.initialize()
+
+    def _bind_address(self) -> str:
+        """The coordinator listens only where it was named, if other hosts can reach it there."""
+        host, _, port = self.coordinator.rpartition(":")
+        if self.process_id or host == "localhost" or re.fullmatch(r"[\d.]+|\[.*\]", host):
+            return self.coordinator
+        try:
+            addresses = [found[4][0] for found in socket.getaddrinfo(host, None)]
+        except socket.gaierror:
+            raise MetaFunError(f"--coordinator={self.coordinator} is no known HOST:PORT") from None
+        # Debian, for one, gives a machine's own name a loopback address.
+        is_loopback = any(ipaddress.ip_address(address).is_loopback for address in addresses)
+        return f"[::]:{port}" if is_loopback else self.coordinator

@@ -13,6 +13,7 @@ from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray, Shaped
 from metafun_jax.config import Range
 from metafun_jax.core.precision import careful_products
 from metafun_jax.data.episode import Episode
+from metafun_jax.data.host import on_host
 
 
 class Sampler(struct.PyTreeNode):
@@ -27,7 +28,10 @@ class Sampler(struct.PyTreeNode):
 
 
 class HostSampler(NamedTuple):
-    """Draws a batch of episodes on the host, as NumPy arrays: one for each key."""
+    """Draws a batch of episodes on the host, as NumPy arrays: one for each key.
+
+    Call `batch`, and make its keys, inside `on_host()`.
+    """
 
     batch: Callable[[PRNGKeyArray], Episode]
 
@@ -53,7 +57,8 @@ class RowSampler(Sampler):
 
     def on_host(self) -> HostSampler:
         """The same episodes, with `x` left in the host's memory."""
-        picker = jax.device_put(self.picker)
+        with on_host():
+            picker = jax.tree.map(jnp.asarray, self.picker)
         return HostSampler(lambda keys: self._look_up(jax.device_get(sample_batch(picker, keys))))
 
     def _look_up(self, rows: Episode) -> Episode:
@@ -73,7 +78,8 @@ def first_episodes(sampler: Sampler | HostSampler, count: int) -> Episode:
         if isinstance(sampler, HostSampler)
         else functools.partial(sample_batch, sampler)
     )
-    return jax.tree.map(np.asarray, draw(jax.random.split(jax.random.key(0), count)))
+    with on_host():
+        return jax.tree.map(np.asarray, draw(jax.random.split(jax.random.key(0), count)))
 
 
 def draw_size(key: PRNGKeyArray, sizes: Range) -> Int[Array, ""]:

@@ -14,6 +14,7 @@ from jaxtyping import Array
 
 from metafun_jax.core import Context, Prediction
 from metafun_jax.data.episode import Episode
+from metafun_jax.data.host import on_host
 from metafun_jax.layers import State
 from metafun_jax.models.weights import Weights
 from metafun_jax.runs.trained import TrainedRun
@@ -92,7 +93,7 @@ def _flops_once(program: core.Jaxpr) -> float:
         [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in each]  # type: ignore[attr-defined]
         for each in (program.constvars, program.invars)
     )
-    with jax.default_device(jax.devices("cpu")[0]):  # Other backends count only after compiling.
+    with on_host():  # Other backends count only after compiling.
         return (jax.jit(run).lower(*shapes).cost_analysis() or {}).get("flops", 0.0)
 
 

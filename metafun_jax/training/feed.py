@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import ArrayLike, PRNGKeyArray
 
 from metafun_jax.data.episode import Episode, is_image
+from metafun_jax.data.host import on_host
 from metafun_jax.data.samplers import HostSampler, RowSampler, Sampler, first_episodes
 from metafun_jax.errors import MetaFunError
 from metafun_jax.training import sharding
@@ -46,7 +47,9 @@ class Feed:
         keys_of = jax.jit(self._keys_of)
 
         def draw(index: int) -> Episode:
-            return sharding.put(sampler.batch(keys_of(index)), sharding.by_episode())
+            with on_host():
+                episodes = sampler.batch(keys_of(index))
+            return sharding.put(episodes, sharding.by_episode())
 
         with ThreadPoolExecutor(1) as thread:
             pending = (thread.submit(draw, index) for index in indices)
