@@ -14,4 +14,4 @@ class RunBusy(MetaFunError):
 
 
 class Interrupted(KeyboardInterrupt):
-    """Training saved and stopped on a signal. The same call resumes it."""
+    """Training saved and stopped, on a signal or after `max_minutes`. The same call resumes it."""

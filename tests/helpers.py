@@ -17,6 +17,7 @@ from metafun_jax.runs import checkpoints
 _SHORT = {"num_iters": 3, "batch_size": 6, "eval_episodes": 32}
 REGRESSION = _SHORT | {"shots": "3:10", "steps": 600, "eval_every": 50, "checkpoint_every": 100}
 CLASSIFICATION = _SHORT | {"steps": 20, "eval_every": 10, "checkpoint_every": 10}
+TIMES = {"seconds", "time", "steps_per_second", "episodes_per_second"}
 
 
 def structure(task, x_dim, y_dim=None, *, paper=True, **options):
@@ -75,7 +76,7 @@ def start(*arguments, script=None, **popen):
 def metrics(workdir):
     """The rows of a run, less their times."""
     rows = map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines())
-    return [{name: value for name, value in row.items() if name != "seconds"} for row in rows]
+    return [{name: value for name, value in row.items() if name not in TIMES} for row in rows]
 
 
 def saved(workdir):

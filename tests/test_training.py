@@ -7,7 +7,7 @@ import chex
 import jax
 import numpy as np
 import pytest
-from helpers import CLASSIFICATION, REGRESSION, as_flags, assert_close, blobs, metrics, saved
+from helpers import CLASSIFICATION, REGRESSION, TIMES, as_flags, assert_close, blobs, metrics, saved
 from scipy import stats
 
 from metafun_jax import MetaFunError, Model, configure, evaluate, load, train
@@ -139,7 +139,13 @@ def test_training_on_val_keeps_the_final_weights(classes, capsys):
     progress = train(config := classes(train_on_val=True))
     assert "train: 1,200 rows, 20 classes" in capsys.readouterr().err
     items, best_step = saved(config.workdir)
-    assert best_step == 20 and progress.rows[-1].keys() == {"step", "seconds", "loss"}
+    assert best_step == 20 and progress.rows[-1].keys() == {
+        "step",
+        "loss",
+        "learning_rate",
+        "gradient_norm",
+        *TIMES,
+    }
     np.testing.assert_equal(items["best"], items["latest"])
 
 

@@ -30,6 +30,11 @@ class StudyConfig(Options):
     rank_by: Literal["brier", "accuracy", "log_loss", "log_likelihood", "mse"] | None = option(
         None, "The metric. Defaults to the first of these that every model has."
     )
+    max_minutes: float = option(
+        0.0,
+        "Save and exit with code 75 once the study has run this long. 0 sets no limit.",
+        at_least=0,
+    )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,11 +1,16 @@
 """Options of the optimiser, the training loop and evaluation."""
 
 import dataclasses
+import math
 from typing import Literal
 
 from metafun_jax.config.options import Options, Range, option
+from metafun_jax.errors import MetaFunError
 
 Checkpoint = Literal["best", "latest", "initial"]
+
+JOB_OPTIONS = ("log_every", "max_minutes", "profile")  # They change no weight and no score.
+MAX_LOGGED_ROWS = 50_000  # Every checkpoint holds all the rows before it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +49,24 @@ class TrainingConfig(Options):
     )
     checkpoint_every: int = option(1000, "Steps between checkpoints.", at_least=1)
     init_from: str = option("", "Fine-tune: start from this run's weights and preprocessing.")
+    log_every: int = option(
+        0,
+        "Steps between rows of the loss, learning rate, gradient norm and speed in metrics.jsonl "
+        "and TensorBoard. 0 writes a row only at each validation.",
+        at_least=0,
+    )
+    max_minutes: float = option(
+        0.0, "Save and exit with code 75 after this long. 0 sets no limit.", at_least=0
+    )
+    profile: bool = option(False, "Write a JAX trace of a few steps, for TensorBoard.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if 0 < self.log_every < (least := math.ceil(self.steps / MAX_LOGGED_ROWS)):
+            raise MetaFunError(
+                f"--log_every={self.log_every} would put over {MAX_LOGGED_ROWS:,} rows in each "
+                f"checkpoint; with --steps={self.steps} it must be at least {least}"
+            )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,7 +15,8 @@ _MOST_PANELS = 9
 
 
 def plot_learning_curve(rows: Sequence[Mapping[str, Any]], best_step: int, path: Path) -> None:
-    names = [name for name in rows[-1] if name not in ("step", "seconds")]
+    found = dict.fromkeys(name for row in reversed(rows) for name in row)
+    names = [name for name in found if name == "loss" or name.startswith("val_")]
     with panels(path, 1, len(names)) as axes:
         for axis, name in zip(axes.flat, names, strict=True):
             axis.plot(

@@ -28,6 +28,7 @@ from metafun_jax.studies.report import (
 from metafun_jax.studies.scores import describe
 from metafun_jax.studies.statistics import Estimate, common_metric, over_seeds, paired
 from metafun_jax.training.scoring import Scores
+from metafun_jax.training.signals import Deadline
 
 Outcomes = Mapping[str, Sequence[Outcome]]
 HEADER = "entry,trained,metric,score,"
@@ -70,10 +71,14 @@ def compare(
     return report
 
 
-def run_comparison(study: StudyConfig, entries: Mapping[str, Flags], shared: Flags) -> Outcomes:
+def run_comparison(
+    study: StudyConfig, entries: Mapping[str, Flags], shared: Flags, stop: Deadline | None = None
+) -> Outcomes:
+    """`stop` is for a comparison that is only part of a study, whose time is already running."""
+    stop = stop or Deadline(study.max_minutes)
     jobs = plan(study, entries, shared)
     evaluations = common_episodes(study, [seeds[0].config for seeds in jobs.values()])
-    return run_entries(jobs, lambda _: evaluations)
+    return run_entries(jobs, lambda _: evaluations, stop=stop)
 
 
 def tabulate(study: StudyConfig, outcomes: Outcomes) -> Report:

@@ -33,6 +33,7 @@ from metafun_jax.studies.report import (
 from metafun_jax.studies.scores import describe, score
 from metafun_jax.studies.statistics import common_metric, over_seeds, smallest_as_good
 from metafun_jax.training.evaluation import Evaluation
+from metafun_jax.training.signals import Deadline
 
 Models = Mapping[int, Sequence[Outcome]]  # The seeds of each trained T.
 
@@ -93,7 +94,8 @@ def _as_in_eval(study: IterationsConfig, flags: Flags) -> tuple[IterationsConfig
             value = getattr(EvalConfig(**{flag: flags[flag]}), flag)
             changes[name] = (value,) if flag in ("shots", "ways") else value
     rest = {flag: value for flag, value in flags.items() if flag not in _AS_IN_EVAL}
-    for flag in sorted(rest.keys() - {"data", "model_factory", "episode_fn"}):
+    limit = ["max_minutes"] if study.max_minutes else []
+    for flag in sorted(rest.keys() - {"data", "model_factory", "episode_fn"}) + limit:
         raise MetaFunError(f"--{flag} is for training: add --counts or --seeds, or remove it")
     return dataclasses.replace(study, **changes), rest
 
@@ -136,7 +138,12 @@ def _sweep(study: IterationsConfig, flags: Flags) -> tuple[Models, list[EvalConf
     if (study.max_iters or MAX_CURVE) < counts[-1]:
         raise MetaFunError(f"the curve must reach the trained T, {counts[-1]}; raise --max_iters")
     jobs = plan(study, {f"T{count}": {"num_iters": count} for count in counts}, shared)
-    done = run_entries(jobs, lambda j: _passes(study, j, count_of(j), evaluations), history=True)
+    done = run_entries(
+        jobs,
+        lambda j: _passes(study, j, count_of(j), evaluations),
+        history=True,
+        stop=Deadline(study.max_minutes),
+    )
     return dict(zip(counts, done.values(), strict=True)), evaluations
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -17,9 +16,10 @@ from metafun_jax.models.build import ModelFactory
 from metafun_jax.runs.directory import existing_record
 from metafun_jax.runs.lock import locked
 from metafun_jax.runs.trained import TrainedRun
-from metafun_jax.studies.scores import STUDY, Scored, score
+from metafun_jax.studies.scores import STUDY, Scored, deciding, score
 from metafun_jax.training.loop import train
 from metafun_jax.training.setup import read_data
+from metafun_jax.training.signals import Deadline
 
 Result = TypeVar("Result")
 
@@ -47,7 +47,8 @@ class Outcome(NamedTuple):
 class Runner:
     """Trains and scores jobs, doing only what is not yet on disk."""
 
-    def __init__(self) -> None:
+    def __init__(self, stop: Deadline) -> None:
+        self._stop = stop  # A signal during training sets it too.
         self._verified: set[tuple[DataConfig, str]] = set()
 
     def finish(self, job: Job, evaluations: Sequence[EvalConfig], history: bool = False) -> Outcome:
@@ -68,9 +69,12 @@ class Runner:
         """Any doubt is left to `train`, which resumes a run or says why it cannot."""
         config = job.config
         record, custom = existing_record(config.workdir), job.model_factory is not None
-        if record is None or (record.config, record.custom_model) != (config, custom):
+        if record is None or (deciding(record.config), record.custom_model) != (
+            deciding(config),
+            custom,
+        ):
             return False
-        if _ending(config.workdir).get("options") != repr(config.options()):
+        if _ending(config.workdir).get("options") != repr(deciding(config)):
             return False
         if (config.data, record.fingerprint) not in self._verified:
             read_data(config, custom, job.episode_fn)  # Refuses data that has changed.
@@ -78,15 +82,15 @@ class Runner:
         return True
 
     def _train(self, job: Job) -> None:
-        config, stop, reason = job.config, threading.Event(), None
+        config, stop, reason = job.config, self._stop, None
         say(f"Training {config.workdir}")
         try:
             train(config, model_factory=job.model_factory, episode_fn=job.episode_fn, stop=stop)
         except Diverged as error:
             reason = str(error)
-        ending = {"options": repr(config.options()), "diverged": reason}
+        ending = {"options": repr(deciding(config)), "diverged": reason}
         write_text(config.workdir / STUDY / _ENDING, json.dumps(ending))
-        if stop.is_set():  # The signal came too late to stop this run, but there may be others.
+        if stop.is_set():  # The request came too late to stop this run, but there may be others.
             raise Interrupted("run it again to resume")
 
 
@@ -94,15 +98,20 @@ def run_entries(
     entries: Mapping[str, Sequence[Job]],
     evaluations: Callable[[Job], Sequence[EvalConfig]],
     history: bool = False,
+    stop: Deadline | None = None,
 ) -> dict[str, list[Outcome]]:
     """Finishes each entry's jobs, a seed at a time, so that a study cut short is still balanced."""
-    runner = Runner()
+    runner = Runner(stop or Deadline())
     jobs = {job.config.workdir: job for seed in zip(*entries.values(), strict=True) for job in seed}
-    done = share(list(jobs), lambda at: runner.finish(jobs[at], evaluations(jobs[at]), history))
+    done = share(
+        list(jobs), lambda at: runner.finish(jobs[at], evaluations(jobs[at]), history), stop
+    )
     return {name: [done[job.config.workdir] for job in each] for name, each in entries.items()}
 
 
-def share(workdirs: Sequence[Path], work: Callable[[Path], Result]) -> dict[Path, Result]:
+def share(
+    workdirs: Sequence[Path], work: Callable[[Path], Result], stop: Deadline | None = None
+) -> dict[Path, Result]:
     """Calls `work` on each run directory while no other worker does.
 
     A busy one is put off and tried again, so its run is taken over if its worker dies.
@@ -119,6 +128,8 @@ def share(workdirs: Sequence[Path], work: Callable[[Path], Result]) -> dict[Path
                     continue
         if not (left := len(workdirs) - len(done)):
             return {workdir: done[workdir] for workdir in workdirs}
+        if stop and stop.is_set():
+            raise Interrupted("other workers hold the runs that are left; run it again to resume")
         if left != announced:
             say(f"Waiting for other workers to finish {left} of {len(workdirs)} runs.")
             announced = left

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from metafun_jax import __version__
-from metafun_jax.config import EvalConfig
+from metafun_jax.config import Config, EvalConfig
+from metafun_jax.config.training import JOB_OPTIONS
 from metafun_jax.console import say
 from metafun_jax.data.custom import EpisodeFunction
 from metafun_jax.data.dataset import fingerprint
@@ -33,6 +34,11 @@ class Scored(NamedTuple):
     tasks: np.ndarray | None  # Whose episode each was, if the tasks are a finite set.
 
 
+def deciding(config: Config) -> dict[str, Any]:
+    """The options that decide a run's weights and scores."""
+    return {name: value for name, value in config.options().items() if name not in JOB_OPTIONS}
+
+
 def score(
     run: TrainedRun,
     options: EvalConfig,
@@ -44,7 +50,7 @@ def score(
     record = run.record
     if model_factory or episode_fn or options.data:  # No record tells whether these have changed.
         return _unpack(_compute(run, options, model_factory, episode_fn, history))
-    cause = repr((__version__, record.config.options(), record.fingerprint, options, history))
+    cause = repr((__version__, deciding(record.config), record.fingerprint, options, history))
     weights = (run.weights[name] for name in sorted(run.weights))
     path = record.config.workdir / STUDY / f"{fingerprint(np.array(cause), *weights)}.npz"
     if (arrays := _read(path)) is None:

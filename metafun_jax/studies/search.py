@@ -16,6 +16,7 @@ import pandas as pd
 from metafun_jax.config import Config, EvalConfig
 from metafun_jax.config.options import as_text
 from metafun_jax.config.studies import SearchConfig
+from metafun_jax.config.training import JOB_OPTIONS
 from metafun_jax.errors import MetaFunError
 from metafun_jax.files import check_output, head, local_path, write_text
 from metafun_jax.studies import plan
@@ -25,6 +26,7 @@ from metafun_jax.studies.plan import Flags
 from metafun_jax.studies.report import Report, check_report, markdown, number
 from metafun_jax.studies.space import Space, default_space, option_kinds, read_space
 from metafun_jax.studies.statistics import common_metric
+from metafun_jax.training.signals import Deadline
 from metafun_jax.training.summary import merit
 
 _DRAWN = "drawn.json"
@@ -52,6 +54,7 @@ def search(workdir: str | os.PathLike[str], **options: Any) -> SearchReport:
     call resumes, or joins as another worker.
     """
     study, flags = plan.separate(SearchConfig, options | {"workdir": workdir})
+    stop = Deadline(study.max_minutes)
     plan.check_trains(study)
     root = plan.folder(study)
     inputs = plan.input_files(options)
@@ -70,10 +73,10 @@ def search(workdir: str | os.PathLike[str], **options: Any) -> SearchReport:
     else:
         space = default_space(flags, config)
     study = _with_fixed_sizes(study, config, space)
-    searcher = _Searcher(study, flags, config, space)
+    searcher = _Searcher(study, flags, config, space, Runner(stop))
     _keep_space(root / "space.json", space)
     workdirs = [root / "trials" / str(index) for index in range(study.trials)]
-    trials = list(share(workdirs, searcher.run).values())
+    trials = list(share(workdirs, searcher.run, stop).values())
 
     table = _trial_table(trials, study.rank_by)
     winner = int(table.index[0])
@@ -83,12 +86,12 @@ def search(workdir: str | os.PathLike[str], **options: Any) -> SearchReport:
     best = {"split_seed": 0, **trial.flags, "data": config.data.data}
     best |= {"steps": steps, "train_on_val": True}
     best = {name: value for name, value in best.items() if name not in ("seed", "patience")}
-    written = {name: value for name, value in best.items() if name not in plan.HOOKS}
+    written = {name: value for name, value in best.items() if name not in plan.HOOKS + JOB_OPTIONS}
     Report(table, markdown([_shown(row) for row in table.to_dict("records")])).write(root, "trials")
     write_text(root / "best.flags", _flag_file(written, f"Trial {winner} of {len(trials)}."))
 
     final = dataclasses.replace(study, workdir=str(root / "final"), rank_by=table.metric[winner])
-    tested = tabulate(final, run_comparison(final, {f"trial{winner}-steps{steps}": best}, {}))
+    tested = tabulate(final, run_comparison(final, {f"trial{winner}-steps{steps}": best}, {}, stop))
     summary = (
         f"Trial {winner} won on validation episodes, of {len(trials)} of which "
         f"{table.diverged.sum()} diverged. Retrained on train + validation to step {steps:,}:"
@@ -101,9 +104,11 @@ def search(workdir: str | os.PathLike[str], **options: Any) -> SearchReport:
 class _Searcher:
     """Draws and runs trials. Each draw is kept with its run, so a search resumes from files."""
 
-    def __init__(self, study: SearchConfig, flags: Flags, config: Config, space: Space):
+    def __init__(
+        self, study: SearchConfig, flags: Flags, config: Config, space: Space, runner: Runner
+    ):
         self.study, self.flags, self.config = study, flags, config
-        self.optuna, self.runner = _optuna(), Runner()
+        self.optuna, self.runner = _optuna(), runner
         self.known: list[Trial] = []
         kinds, made = option_kinds(config), self.optuna.distributions
         ranges = {int: made.IntDistribution, float: made.FloatDistribution}

@@ -7,6 +7,7 @@ from typing import Any
 
 from metafun_jax.config import Config, DataConfig, TrainingConfig
 from metafun_jax.config.options import option_types
+from metafun_jax.config.training import JOB_OPTIONS
 from metafun_jax.errors import MetaFunError
 from metafun_jax.studies.plan import FREE_DATA_OPTIONS, Flags, applicable, conditions, make_job
 
@@ -79,7 +80,8 @@ def option_kinds(config: Config) -> dict[str, Any]:
     kinds = {name: data[name] for name in FREE_DATA_OPTIONS if name != "train_on_val"}
     model: type = type(config.model)
     kinds |= option_types(TrainingConfig) | option_types(model)
-    return {name: kind for name, kind in kinds.items() if name not in ("seed", "eval_episodes")}
+    fixed = ("seed", "eval_episodes", *JOB_OPTIONS)
+    return {name: kind for name, kind in kinds.items() if name not in fixed}
 
 
 def _ends(values: Any) -> list[Any]:

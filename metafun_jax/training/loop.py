@@ -4,7 +4,8 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from typing import Any
 
 import jax
@@ -19,13 +20,15 @@ from metafun_jax.runs import checkpoints
 from metafun_jax.runs.checkpoints import Progress
 from metafun_jax.runs.lock import locked
 from metafun_jax.runs.trained import check_weights, structure_of
-from metafun_jax.training import sharding
+from metafun_jax.training import messages, sharding
 from metafun_jax.training.evaluation import episode_sizes
 from metafun_jax.training.feed import episode_shapes
-from metafun_jax.training.reporting import Reporter
+from metafun_jax.training.meter import Meter, Reading, Row
+from metafun_jax.training.profiling import PROFILED_STEPS, traced
+from metafun_jax.training.reporting import Callback, Reporter
 from metafun_jax.training.scoring import Scorer
 from metafun_jax.training.setup import read_data, starting_weights
-from metafun_jax.training.signals import stop_requests
+from metafun_jax.training.signals import Deadline, stop_requests
 from metafun_jax.training.step import Stepper, TrainState
 from metafun_jax.training.summary import in_user_units, main_metric, merit
 
@@ -37,6 +40,7 @@ def train(
     *,
     model_factory: ModelFactory | None = None,
     episode_fn: EpisodeFunction | None = None,
+    callback: Callback | None = None,
     stop: threading.Event | None = None,
 ) -> Progress:
     """Trains the run that `config` describes, or resumes it, and returns where it ended.
@@ -45,27 +49,34 @@ def train(
       config: from `configure`.
       model_factory: `(model_config, spec, rngs) -> Model`, in place of the built-in model.
       episode_fn: `(key, split) -> Episode`, or a `numpy_episodes`, in place of built-in data.
+      callback: gets each new row of metrics, in the first process. If it returns True, the run
+        saves and returns. If it raises, the run saves and passes the error on.
       stop: set it to save and stop. A signal sets it too, even once the last step is taken.
 
     Raises:
       MetaFunError: for bad input, or `Diverged` for a non-finite loss.
-      Interrupted: after saving, on SIGTERM or Ctrl-C.
+      Interrupted: after saving, on SIGTERM, Ctrl-C, `stop` or `max_minutes`.
     """
+    deadline = Deadline(config.training.max_minutes)
     checkpoints.check_path(config.workdir)
     with contextlib.ExitStack() as stack:
         # A host that left while the others were starting would keep them waiting.
         if jax.distributed.is_initialized():
             stop = stack.enter_context(stop_requests(stop))
         check_lock = stack.enter_context(locked(config.workdir)) if sharding.is_writer() else None
-        trainer = Trainer(config, model_factory, episode_fn)
-        with stop_requests(stop) as requested, trainer.reporter, trainer.saver:
-            trainer.run(requested, check_lock)
+        trainer = Trainer(config, model_factory, episode_fn, callback)
+        with stop_requests(stop) as requested, trainer.reporter, trainer.saver, trainer.meter:
+            trainer.run(lambda: requested.is_set() or deadline.is_set(), check_lock)
         return trainer.progress
 
 
 class Trainer:
     def __init__(
-        self, config: Config, factory: ModelFactory | None, episode_fn: EpisodeFunction | None
+        self,
+        config: Config,
+        factory: ModelFactory | None,
+        episode_fn: EpisodeFunction | None,
+        callback: Callback | None = None,
     ):
         self.options = config.training
         self.record, dataset = read_data(config, factory is not None, episode_fn)
@@ -94,38 +105,81 @@ class Trainer:
         self._follow_steps()
         self.stepper = Stepper(self.structure, sampler, self.options, self.progress.cycle_start)
         self.state = self._restore_state()
+        if sharding.is_writer():
+            say(messages.opening(self.record, self.structure, sampler))
         sharding.largest(0)  # Every process has read the directory before the writer changes it.
-        self.reporter = Reporter(self.record, self.progress, dataset.memory.seen)
+        self.reporter = Reporter(self.record, self.progress, dataset.memory.seen, callback)
+        self.meter = Meter(self.options, self.progress)
+        self.unread: Future[Reading] | None = None  # Of the last steps that were dispatched.
 
-    def run(self, stop: threading.Event, check_lock: Callable[[], None] | None) -> None:
-        progress, options = self.progress, self.options
-        started = time.monotonic() - progress.seconds
+    def run(self, interrupted: Callable[[], bool], check_lock: Callable[[], None] | None) -> None:
+        progress, options, reporter = self.progress, self.options, self.reporter
         if not progress.rows and self.validate:
-            self._log()  # The starting weights compete to be the best.
+            self._log({"step": 0, **self.meter.now()})  # The starting weights compete too.
         inputs = self.stepper.feed.inputs(range(progress.step, options.steps))
-        stride = 1
-        while not self._finished():
-            count = min(stride, self._steps_to_next_duty())
-            before = time.monotonic()
-            self.state = self.stepper.advance(self.state, inputs, count)
-            if diverged_at := int(self.state.diverged_at):
-                self._diverge(diverged_at, "the loss or its gradient")
-            progress.step += count
-            progress.seconds = time.monotonic() - started
-            pace = math.ceil(_SYNC_SECONDS * count / (time.monotonic() - before))
-            stride, stopping = sharding.largest(pace, stop.is_set())
-
+        # The first step compiles, so a trace starts after it.
+        trace_at = progress.step + 1 if options.profile else None
+        stride, stopping, dismissed = 1, 0, 0
+        while not (self._finished() or stopping or dismissed):
+            if progress.step == trace_at:
+                count = min(PROFILED_STEPS, self._steps_to_next_duty())
+                with traced(self.record.config.workdir, range(trace_at + 1, trace_at + count + 1)):
+                    pace = self._take_steps(inputs, count)
+            else:
+                pace = self._take_steps(inputs, min(stride, self._steps_to_next_duty()))
             if check_lock:
                 check_lock()
-            if progress.step % options.eval_every == 0 or progress.step == options.steps:
-                self._log()
-            self.reporter.advance()
-            if stopping or self._finished() or progress.step % options.checkpoint_every == 0:
+            if self._validates_at(progress.step):
+                self._read()
+            reporter.advance()
+            stride, stopping, dismissed = sharding.largest(pace, interrupted(), reporter.stop_asked)
+            ending = stopping or dismissed or self._finished()
+            if ending or progress.step % options.checkpoint_every == 0:
                 self._save()
-            if stopping and not self._finished():
-                raise Interrupted(f"saved at step {progress.step}; run it again to resume")
         self.saver.wait()
-        self.reporter.finish(self.structure, self.saved["best"], self.shown)
+        if reporter.failure:
+            raise reporter.failure
+        if stopping and not self._finished():
+            raise Interrupted(f"saved at step {progress.step}; run it again to resume")
+        if trace_at is not None and progress.step <= trace_at and reporter.active:
+            say("warning: --profile wrote no trace, as it needs two steps; raise --steps")
+        reporter.finish(self.structure, self.saved["best"], self.shown)
+
+    def _take_steps(self, inputs: Iterator[Any], count: int) -> int:
+        """Takes `count` steps, and returns how many would fit between two looks up.
+
+        A row is logged only once the steps after it are dispatched, so the device stays busy.
+        """
+        progress, every = self.progress, self.options.log_every
+        end, started = progress.step + count, time.monotonic()
+        while progress.step < end:
+            part = min(end - progress.step, _steps_to(every, progress.step) if every else count)
+            began = time.monotonic()
+            state = self.stepper.advance(self.state, inputs, part)
+            progress.step += part
+            logs = every > 0 and progress.step % every == 0
+            ends_row = logs or self._validates_at(progress.step)
+            self.state, reading = self.meter.read(state, part, began, ends_row)
+            self._read()
+            self.unread = reading
+        self._checked(reading)
+        progress.seconds = self.meter.now()["seconds"]
+        return math.ceil(_SYNC_SECONDS * count / (time.monotonic() - started))
+
+    def _read(self) -> None:
+        """Waits for the unread steps, and logs their row if they end one."""
+        reading, self.unread = self.unread, None
+        if reading and (row := self._checked(reading)):
+            self._log(row)
+
+    def _checked(self, reading: Future[Reading]) -> Row | None:
+        diverged_at, row = reading.result()
+        if diverged_at:
+            self._diverge(diverged_at, "the loss or its gradient")
+        return row
+
+    def _validates_at(self, step: int) -> bool:
+        return step % self.options.eval_every == 0 or step == self.options.steps
 
     def _finished(self) -> bool:
         return (
@@ -135,7 +189,7 @@ class Trainer:
 
     def _steps_to_next_duty(self) -> int:
         step, options = self.progress.step, self.options
-        waits = (every - step % every for every in (options.eval_every, options.checkpoint_every))
+        waits = (_steps_to(every, step) for every in (options.eval_every, options.checkpoint_every))
         return min(options.steps - step, *waits)
 
     def _follow_steps(self) -> None:
@@ -157,28 +211,29 @@ class Trainer:
             state = _name_leaves(state, lambda name, _: stored[name])
         return sharding.put(state, sharding.replicated())
 
-    def _log(self) -> None:
+    def _log(self, row: Row) -> None:
+        validates = self._validates_at(row["step"])
+        if validates and self.validate:
+            row |= self._validation(self.validate)
+        self.progress.rows.append(row)
+        self.reporter.log(row, aloud=validates)
+
+    def _validation(self, scorer: Scorer) -> Row:
+        """Scores the current weights, and keeps them if they are the best."""
         progress = self.progress
-        row: dict[str, Any] = {"step": progress.step, "seconds": round(progress.seconds, 3)}
-        if steps := progress.step - (progress.rows[-1]["step"] if progress.rows else 0):
-            row["loss"] = float(self.state.loss_sum) / steps
-            zero = sharding.put(np.float32(0), sharding.replicated())
-            self.state = self.state._replace(loss_sum=zero)
-        if self.validate:
-            scores = in_user_units(self.validate(self.state.kept), self.record.spec)
-            row |= {f"val_{name}": float(values.mean()) for name, values in scores.items()}
-            name = main_metric(scores)
-            score = float(merit(name, scores[name]).mean())
-            if not math.isfinite(score):
-                self._diverge(progress.step, "the validation score")
-            progress.stale += 1
-            if progress.best_score is None or score > progress.best_score:
-                self.saved["best"] = self._finite_weights()
-                progress.best_step, progress.best_score, progress.stale = progress.step, score, 0
-        progress.rows.append(row)
-        self.reporter.log(row)
+        scores = in_user_units(scorer(self.state.kept), self.record.spec)
+        name = main_metric(scores)
+        score = float(merit(name, scores[name]).mean())
+        if not math.isfinite(score):
+            self._diverge(progress.step, "the validation score")
+        progress.stale += 1
+        if progress.best_score is None or score > progress.best_score:
+            self.saved["best"] = self._finite_weights()
+            progress.best_step, progress.best_score, progress.stale = progress.step, score, 0
+        return {f"val_{name}": float(values.mean()) for name, values in scores.items()}
 
     def _save(self) -> None:
+        self._read()  # The state has closed this row's sum, so the checkpoint must hold the row.
         self.saved["latest"] = self._finite_weights()
         if not self.validate:
             self.saved["best"], self.progress.best_step = self.saved["latest"], self.progress.step
@@ -199,6 +254,10 @@ class Trainer:
             else "the data likely holds NaN or huge values, or --step_size is too large"
         )
         raise Diverged(f"{what} is not finite at step {step}: {cause}. No checkpoint holds it")
+
+
+def _steps_to(every: int, step: int) -> int:
+    return every - step % every
 
 
 def _name_leaves(state: TrainState, visit: Callable[[str, Any], Any]) -> TrainState:

@@ -1,7 +1,6 @@
-"""All that a training run shows: its record, metrics, progress bar and plots."""
+"""All that a training run shows: its record, metrics, progress bar, callback and plots."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -19,14 +18,19 @@ from metafun_jax.runs import seen
 from metafun_jax.runs.checkpoints import Arrays, Progress
 from metafun_jax.runs.directory import FIT, LEARNING_CURVE, Record
 from metafun_jax.runs.metrics import MetricsLog
-from metafun_jax.training import sharding
+from metafun_jax.training import messages, sharding
+from metafun_jax.training.meter import Row
+
+Callback = Callable[[Row], object]
 
 
 class Reporter:
     """A context manager. On every process but the writer, it does nothing."""
 
-    def __init__(self, record: Record, progress: Progress, met: Seen):
-        self.record, self.progress, self.met = record, progress, met
+    def __init__(self, record: Record, progress: Progress, met: Seen, callback: Callback | None):
+        self.record, self.progress, self.met, self.callback = record, progress, met, callback
+        self.stop_asked = False  # By the callback, which returned True or failed.
+        self.failure: Exception | None = None
         self.active = sharding.is_writer()
         console = rich.console.Console(stderr=True)
         self.bar = rich.progress.Progress(
@@ -57,15 +61,20 @@ class Reporter:
     def advance(self) -> None:
         self.bar.update(self.task, completed=self.progress.step, refresh=True)
 
-    def log(self, row: Mapping[str, Any]) -> None:
+    def log(self, row: Row, *, aloud: bool) -> None:
         if not self.active:
             return
         self.metrics.append(row)
-        figures = [f"{name} {v:.4g}" for name, v in row.items() if name not in ("step", "seconds")]
-        # A job's log has no bar, so each line gives the time left.
-        if left := self.bar.tasks[0].time_remaining:
-            figures.append(f"{left:.0f} s left")
-        say(f"step {row['step']}/{self.progress.steps}  " + "  ".join(figures))
+        if aloud:  # A job's log has no bar, so each line gives the time left.
+            left = self.bar.tasks[0].time_remaining
+            say(messages.progress_line(row, self.progress.steps, self.record.config.data, left))
+        if self.callback and not self.failure:
+            try:
+                answer = self.callback(dict(row))
+            except Exception as error:  # The run saves before it passes this on.
+                self.failure, answer = error, True
+            # A tracker's own function may return anything, such as a count.
+            self.stop_asked |= isinstance(answer, bool | np.bool_) and bool(answer)
 
     def finish(self, structure: Structure, best: Arrays, sampler: Sampler | HostSampler) -> None:
         if not self.active:
@@ -75,8 +84,7 @@ class Reporter:
             plot_learning_curve(progress.rows, progress.best_step, path)
         if spec.x_shape == (1,) and spec.y_dim == 1:
             self._plot_fit(structure, best, sampler)
-        ending = "Finished" if progress.step == progress.steps else "Stopped early"
-        say(f"{ending} at step {progress.step}; kept step {progress.best_step} in {workdir}.")
+        say(messages.closing(self.record, progress))
 
     def _plot_fit(self, structure: Structure, best: Arrays, sampler: Sampler | HostSampler) -> None:
         spec, episode = self.record.spec, jax.tree.map(lambda a: a[0], first_episodes(sampler, 1))

@@ -1,10 +1,23 @@
-"""Turning SIGTERM and Ctrl-C into a request to save and stop."""
+"""Turning SIGTERM, Ctrl-C and a time limit into a request to save and stop."""
 
 import contextlib
+import math
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from types import FrameType
+
+
+class Deadline(threading.Event):
+    """An event that also counts as set once `minutes` have passed. With 0, they never do."""
+
+    def __init__(self, minutes: float = 0):
+        super().__init__()
+        self._end = time.monotonic() + (60 * minutes or math.inf)
+
+    def is_set(self) -> bool:
+        return super().is_set() or time.monotonic() >= self._end
 
 
 @contextlib.contextmanager
