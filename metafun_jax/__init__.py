@@ -13,10 +13,11 @@ if TYPE_CHECKING:
     from metafun_jax.core import Categorical, Context, Gaussian
     from metafun_jax.data.custom import numpy_episodes
     from metafun_jax.data.episode import Episode
-    from metafun_jax.errors import MetaFunError
+    from metafun_jax.errors import Diverged, Interrupted, MetaFunError, RunBusy
     from metafun_jax.layers import FunctionalEncoder
     from metafun_jax.models import MetaFunClassifier, MetaFunRegressor, Model
     from metafun_jax.predictor import load
+    from metafun_jax.predictor.export import export
     from metafun_jax.studies.compare import compare
     from metafun_jax.studies.iterations import iterations
     from metafun_jax.studies.search import search
@@ -28,10 +29,11 @@ _MODULES = {
     "core": ("Categorical", "Context", "Gaussian"),
     "data.custom": ("numpy_episodes",),
     "data.episode": ("Episode",),
-    "errors": ("MetaFunError",),
+    "errors": ("Diverged", "Interrupted", "MetaFunError", "RunBusy"),
     "layers": ("FunctionalEncoder",),
     "models": ("MetaFunClassifier", "MetaFunRegressor", "Model"),
     "predictor": ("load",),
+    "predictor.export": ("export",),
     "studies.compare": ("compare",),
     "studies.iterations": ("iterations",),
     "studies.search": ("search",),
@@ -44,17 +46,21 @@ __all__ = [
     "ClassifierConfig",
     "Config",
     "Context",
+    "Diverged",
     "Episode",
     "FunctionalEncoder",
     "Gaussian",
+    "Interrupted",
     "MetaFunClassifier",
     "MetaFunError",
     "MetaFunRegressor",
     "Model",
     "RegressorConfig",
+    "RunBusy",
     "compare",
     "configure",
     "evaluate",
+    "export",
     "iterations",
     "load",
     "numpy_episodes",

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from metafun_jax.cli import flags
+from metafun_jax.cli import flags, own_code
 from metafun_jax.config.defaults import MODEL_CONFIGS
 from metafun_jax.config.resolve import TRAIN_OPTIONS, select
 from metafun_jax.config.studies import CompareConfig
 from metafun_jax.errors import MetaFunError
 from metafun_jax.files import local_path
 
-OPTIONS = (CompareConfig, *TRAIN_OPTIONS)
+OPTIONS = (CompareConfig, *TRAIN_OPTIONS, own_code.OwnModel, own_code.OwnEpisodes)
 
 
 def run(options: dict[str, Any]) -> None:
@@ -18,7 +18,7 @@ def run(options: dict[str, Any]) -> None:
     options["models"] = read_entries(select(CompareConfig, options).models)
     from metafun_jax.studies.compare import compare
 
-    print(compare(**options).text)
+    print(compare(**own_code.resolved(options)).text)
 
 
 def read_entries(models: Sequence[str]) -> dict[str, dict[str, Any]]:
@@ -31,7 +31,8 @@ def read_entries(models: Sequence[str]) -> dict[str, dict[str, Any]]:
         if model in MODEL_CONFIGS:
             entries[model] = {"model": model}
         elif path.is_file():
-            entries[path.stem] = flags.parse(TRAIN_OPTIONS, [f"--flagfile={path}"])
+            own = flags.parse((*TRAIN_OPTIONS, own_code.OwnModel), [f"--flagfile={path}"])
+            entries[path.stem] = own_code.resolved(own)
         else:
             known = ", ".join(MODEL_CONFIGS)
             raise MetaFunError(f"{model!r} in --models is neither a flag file nor one of {known}")

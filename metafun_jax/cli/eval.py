@@ -5,6 +5,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from metafun_jax.cli import own_code
 from metafun_jax.cli.flags import require
 from metafun_jax.cli.runtime import Cluster
 from metafun_jax.config import EvalConfig
@@ -22,7 +23,7 @@ class Output(Options):
     json: bool = option(False, "Print one JSON object instead of text.")
 
 
-OPTIONS = (Output, EvalConfig, Cluster)
+OPTIONS = (Output, EvalConfig, own_code.OwnModel, own_code.OwnEpisodes, Cluster)
 
 
 def run(options: dict[str, Any]) -> None:
@@ -31,7 +32,7 @@ def run(options: dict[str, Any]) -> None:
     select(Cluster, options).join()
     from metafun_jax.training import evaluation, sharding
 
-    result = evaluation.evaluate(output.workdir, **vars(config))
+    result = evaluation.evaluate(output.workdir, **vars(config), **own_code.imported(options))
     if sharding.is_writer():
         print(json.dumps(result) if output.json else _as_text(result))
 

@@ -3,10 +3,9 @@
 import dataclasses
 from typing import Any
 
+from metafun_jax.cli import own_code
 from metafun_jax.cli.flags import require
 from metafun_jax.config.options import Options, option
-from metafun_jax.console import say
-from metafun_jax.files import check_output, local_path, replacing
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,18 +17,12 @@ class Export(Options):
     num_iters: int | None = option(None, "Iterations T. Defaults to the run's.", at_least=0)
 
 
-OPTIONS = (Export,)
+OPTIONS = (Export, own_code.OwnModel)
 
 
 def run(options: dict[str, Any]) -> None:
     require(options, "workdir", "output")
-    config = Export(**options)
-    output = local_path(config.output, "output")
-    from metafun_jax.predictor import load
-    from metafun_jax.predictor.export import export, is_export
+    config = Export(**own_code.others(options))
+    from metafun_jax.predictor.export import export
 
-    check_output(output, is_export)
-    exported = export(load(config.workdir), config.num_iters)
-    with replacing(output) as path:
-        path.write_bytes(exported.serialize())
-    say(f"Wrote {config.output}, which takes {', '.join(map(str, exported.in_avals))}.")
+    export(config.workdir, config.output, num_iters=config.num_iters, **own_code.imported(options))

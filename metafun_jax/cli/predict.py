@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from metafun_jax.cli import own_code
 from metafun_jax.cli.flags import require
 from metafun_jax.config.data import OUTPUT_SUFFIXES
 from metafun_jax.config.options import Options, option
@@ -22,12 +23,12 @@ class Predict(Options):
     num_iters: int | None = option(None, "Iterations T. Defaults to the run's.", at_least=0)
 
 
-OPTIONS = (Predict,)
+OPTIONS = (Predict, own_code.OwnModel)
 
 
 def run(options: dict[str, Any]) -> None:
     require(options, "workdir", "context", "target", "output")
-    config = Predict(**options)
+    config = Predict(**own_code.others(options))
     context, target, output = (
         local_path(getattr(config, flag), flag) for flag in ("context", "target", "output")
     )
@@ -40,7 +41,7 @@ def run(options: dict[str, Any]) -> None:
             raise MetaFunError(f"--{flag}={path} does not exist")
     from metafun_jax.predictor import files, load, tables
 
-    predictor = load(config.workdir)
+    predictor = load(config.workdir, **own_code.imported(options))
     inputs = context, target, predictor.config.data.data
     check_output(output, lambda path: files.is_prediction(path, predictor.spec), inputs)
     reader = tables if predictor.spec.format["kind"] == "table" else files

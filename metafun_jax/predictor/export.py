@@ -1,5 +1,6 @@
 """A trained model as one `jax.export` artefact, which runs without this package."""
 
+import os
 from pathlib import Path
 
 import jax
@@ -7,25 +8,64 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from metafun_jax.console import say
 from metafun_jax.core import Categorical
 from metafun_jax.data.dataset import Spec
 from metafun_jax.data.tables.encoding import Layout
 from metafun_jax.errors import MetaFunError
-from metafun_jax.predictor.predictor import Predictor, checked_iters
+from metafun_jax.files import check_output, local_path, replacing
+from metafun_jax.models.build import ModelFactory
+from metafun_jax.predictor.predictor import Predictor, checked_iters, load
 
 PLATFORMS = ("cpu", "cuda", "tpu")
 _MOST_ROUNDING = 1e-3  # Of a column's spread.
 
 
-def export(predictor: Predictor, num_iters: int | None = None) -> jax.export.Exported:
+def export(
+    run: str | os.PathLike[str] | Predictor,
+    output: str | os.PathLike[str] | None = None,
+    *,
+    num_iters: int | None = None,
+    model_factory: ModelFactory | None = None,
+) -> jax.export.Exported:
     """The model with its weights and scaling inside, for one task of any size.
 
     A regressor is called as (x_context, y_context, x_target) and returns {"mean", "std"}.
     A classifier is called as (x_context, y_context, x_target, class_mask), with labels from 0 to
     len(class_mask) - 1, and returns {"logits", "probs"}.
-    """
-    spec, model, num_iters = predictor.spec, predictor.model, checked_iters(num_iters)
 
+    Args:
+      run: a run directory, or a predictor from `load`.
+      output: a file to write it to. Only an earlier export is ever replaced.
+      num_iters: iterations T. Defaults to the run's.
+      model_factory: the one that the run directory was trained with, if any.
+    """
+    path = None if output is None else _checked_output(output)
+    predictor = (
+        load(run, model_factory=model_factory) if isinstance(run, str | os.PathLike) else run
+    )
+    exported = _lowered(predictor, checked_iters(num_iters))
+    if path is not None:
+        with replacing(path) as draft:
+            draft.write_bytes(exported.serialize())
+        say(
+            f"Wrote {output}, which takes {', '.join(map(str, exported.in_avals))}.\n"
+            f"It loads in JAX {jax.__version__}, and in releases up to 6 months newer or 3 weeks "
+            "older. For any other, export again with that one."
+        )
+    return exported
+
+
+def _checked_output(output: str | os.PathLike[str]) -> Path:
+    path = local_path(output, "output")
+    if not path.parent.is_dir():
+        raise MetaFunError(f"--output={output} must be in an existing folder")
+    check_output(path, _is_export)
+    return path
+
+
+def _lowered(predictor: Predictor, num_iters: int | None) -> jax.export.Exported:
+    spec, model = predictor.spec, predictor.model
     _check_precision(spec)
 
     def predict(x: Array, y: Array, x_target: Array, class_mask: Array | None = None) -> dict:
@@ -44,7 +84,7 @@ def export(predictor: Predictor, num_iters: int | None = None) -> jax.export.Exp
     return jax.export.export(jax.jit(predict), platforms=PLATFORMS)(*arguments)
 
 
-def is_export(path: Path) -> bool:
+def _is_export(path: Path) -> bool:
     try:
         return jax.export.deserialize(bytearray(path.read_bytes())).fun_name == "predict"
     except Exception:  # Other bytes can fail in any way.
