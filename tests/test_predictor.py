@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -11,7 +12,7 @@ import pytest
 from flax import linen, nnx
 from helpers import assert_close, blobs
 
-from metafun_jax import MetaFunError, load
+from metafun_jax import MetaFunError, configure, export, load, train
 
 X = np.linspace(-4, 4, 8)[:, None]
 Y, GRID = 3 * np.sin(X - 1), np.linspace(-4, 4, 21)[:, None]
@@ -176,6 +177,42 @@ print(json.dumps([result.tolist() for result in results]))
     expected = [regressor.predict(X[:n], Y[:n], GRID[: 2 * n]).mean for n in (1, 8)]
     expected.append(classifier.predict(FEATURES[:20], numbers[:20], FEATURES + 1).probs)
     assert_close([np.array(values) for values in json.loads(result.stdout)], expected)
+
+
+def test_python_exports_a_run_or_a_predictor_and_says_who_can_load_it(regressor, tmp_path, capsys):
+    exported = export(regressor.config.workdir, tmp_path / "model.jax", num_iters=1)
+    assert f"loads in JAX {jax.__version__}, and" in capsys.readouterr().err
+    assert (tmp_path / "model.jax").read_bytes() == exported.serialize()
+    expected = regressor.predict(X, Y, GRID, num_iters=1).mean
+    assert_close(exported.call(X, Y, GRID)["mean"], expected)
+    with pytest.raises(MetaFunError, match="existing folder"):
+        export(regressor, tmp_path / "nowhere/model.jax")
+
+
+@pytest.mark.parametrize(
+    ("header", "is_replaced"),
+    [
+        ("shop,sales_mean", False),
+        ("shop,sales_mean,sales_std", False),
+        ("shop,price,weather,sales_mean", False),
+        ("shop,price,weather,predicted_label,prob_high", False),
+        ("Weather,Price,note,sales_mean,sales_std", True),
+    ],
+)
+def test_predict_replaces_only_what_it_could_have_written(tmp_path, cli, header, is_replaced):
+    stored, output = Path(__file__).with_name("stored_runs") / "1/table", tmp_path / "mine.csv"
+    output.write_text(text := f"{header}\n{'1,' * header.count(',')}1\n")
+    files = (f"--{flag}={stored / 'task.csv'}" for flag in ("context", "target"))
+    code, _, err = cli("predict", f"--workdir={stored / 'run'}", *files, f"--output={output}")
+    assert (code == 0) == (output.read_text() != text) == is_replaced, err
+
+
+def test_a_model_with_no_std_replaces_its_own_predictions(tmp_path, cli):
+    train(configure(workdir=tmp_path, model="maml", hidden_dim=4, steps=1, eval_episodes=2))
+    np.savez(task := tmp_path / "task.npz", x=X, y=Y)
+    files = f"--context={task}", f"--target={task}", f"--output={tmp_path / 'out.csv'}"
+    assert [cli("predict", f"--workdir={tmp_path}", *files)[0] for _ in range(2)] == [0, 0]
+    assert (tmp_path / "out.csv").read_text().startswith("name,x,y_mean\n")
 
 
 def test_a_newer_format_is_refused(regression_run, tmp_path):

@@ -1,6 +1,5 @@
 """What a job shows while it runs, and the ways to stop it."""
 
-import gzip
 import itertools
 import json
 import shlex
@@ -12,8 +11,11 @@ import numpy as np
 import optax
 import pytest
 from helpers import as_flags, metrics, saved
+from matplotlib.image import imread
+from test_sharding import ends, two_hosts
 
 from metafun_jax import Diverged, Interrupted, MetaFunError, compare, configure, load, search, train
+from metafun_jax.plots.training import plot_learning_curve
 from metafun_jax.runs.checkpoints import saved_steps
 from metafun_jax.studies import jobs, scores
 from metafun_jax.training import loop, reporting, signals
@@ -137,6 +139,18 @@ def test_max_minutes_exits_as_a_signal_does_and_keeps_the_last_row(tmp_path, cli
     assert [row["step"] for row in run(tmp_path, max_minutes=60).rows] == [0, 1, 12, 24]
 
 
+def test_hosts_stop_together_when_the_time_of_one_is_up(tmp_path):
+    script = f"""
+import sys
+from metafun_jax.cli.main import main
+main(sys.argv[1:] + ["--max_minutes={INSTANT}"] * ("--process_id=1" in sys.argv))
+"""
+    codes, errors = ends(two_hosts(tmp_path, RUN | {"log_every": 1}, script=script))
+    assert codes == [75, 75], errors
+    assert "in 2 processes" in errors[0] and "Training" not in errors[1]
+    assert saved_steps(tmp_path) == [metrics(tmp_path)[-1]["step"]] == [1]
+
+
 def test_a_deadline_counts_minutes(monkeypatch):
     monkeypatch.setattr(signals.time, "monotonic", lambda: now)
     now = 1000
@@ -171,6 +185,14 @@ def test_no_row_holds_a_diverged_step(tmp_path):
     assert [row["step"] for row in metrics(tmp_path)] == [0, 1]
 
 
+def test_the_learning_curve_shows_the_same_panels_whichever_row_is_last(logged, tmp_path):
+    rows, sizes = metrics(logged), []
+    for last in (rows, rows[:-1], [{"step": 1, "loss": 1.0}]):
+        plot_learning_curve(last, 0, tmp_path / "curve.png")
+        sizes.append(imread(tmp_path / "curve.png").shape[1])
+    assert sizes[0] == sizes[1] == 4 * sizes[2]
+
+
 def test_too_many_rows_are_refused(tmp_path):
     with pytest.raises(MetaFunError, match="at least 3"):
         configure(workdir=tmp_path, steps=100_001, log_every=2)
@@ -180,10 +202,8 @@ def test_too_many_rows_are_refused(tmp_path):
 def test_a_profile_holds_compiled_steps_and_changes_nothing(logged, tmp_path, capsys):
     run(tmp_path, log_every=5, profile=True)
     (folder,) = (tmp_path / "tensorboard/plugins/profile").iterdir()
-    assert len(list(folder.glob("*.xplane.pb"))) == 1
-    (trace,) = folder.glob("*.trace.json.gz")
-    text = gzip.decompress(trace.read_bytes()).decode()
-    assert "PjitFunction(" in text and "compile_or_get_cached" not in text
+    (trace,) = (path.read_bytes() for path in folder.glob("*.xplane.pb"))
+    assert b"PjitFunction(" in trace and b"lower_sharding_computation" not in trace
     assert "steps 2 to 11" in capsys.readouterr().err
     assert metrics(tmp_path) == metrics(logged)
     run(tmp_path, profile=True)

@@ -43,7 +43,7 @@ def run(options: dict[str, Any]) -> None:
 
     predictor = load(config.workdir, **own_code.imported(options))
     inputs = context, target, predictor.config.data.data
-    check_output(output, lambda path: files.is_prediction(path, predictor.spec), inputs)
+    check_output(output, lambda path: files.is_prediction(path, predictor), inputs)
     reader = tables if predictor.spec.format["kind"] == "table" else files
     count = reader.predict_files(predictor, context, target, output, config.num_iters)
     say(f"Wrote {count:,} predictions to {output}.")

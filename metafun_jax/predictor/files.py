@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 import pandas as pd
 
@@ -12,7 +13,7 @@ from metafun_jax.data.arrays import numbers
 from metafun_jax.data.dataset import Spec
 from metafun_jax.data.images.folders import labelled, list_images
 from metafun_jax.data.tables.encoding import Layout
-from metafun_jax.data.tables.reading import read_table
+from metafun_jax.data.tables.reading import folded, read_table
 from metafun_jax.data.tables.writing import write_table
 from metafun_jax.errors import MetaFunError
 from metafun_jax.predictor import results
@@ -50,16 +51,41 @@ def predict_files(
     return len(task.x_target)
 
 
-def is_prediction(path: Path, spec: Spec) -> bool:
-    """Whether a table ends in the columns of a classification, or of these outputs' regression."""
+def is_prediction(path: Path, predictor: Predictor) -> bool:
+    """Whether a table names this model's targets, and ends in the columns that `predict` adds."""
     try:
-        header = "\0".join(map(str, read_table(path).columns))
+        columns = list(map(str, read_table(path).columns))
     except MetaFunError:
         return False
-    # A name that a spreadsheet would run is written with an apostrophe.
-    outputs = [f"\0'?{re.escape(name)}_mean(\0[^\0]*_std)?" for name in _output_names(spec)]
-    classes = "\0predicted_label(\0prob_[^\0]*)+"
-    return bool(re.search(f"({classes}|{''.join(outputs) or classes})$", header))
+    spec, header = predictor.spec, "\0".join(columns)
+    if not _target_names(spec) <= {_plain(column) for column in columns}:
+        return False
+    if spec.task == "classification":
+        return bool(re.search("\0predicted_label(\0prob_[^\0]*)+$", header))
+
+    def ends_in(*parts: str) -> bool:
+        added = (f"\0'?{re.escape(name)}_{part}" for name in _output_names(spec) for part in parts)
+        return bool(re.search("".join(added) + "$", header))
+
+    return ends_in("mean", "std") or (ends_in("mean") and not _gives_std(predictor))
+
+
+def _plain(name: str) -> str:
+    """Without the apostrophe that is written before a name that a spreadsheet would run."""
+    return folded(name.removeprefix("'"))
+
+
+def _target_names(spec: Spec) -> set[str]:
+    """Columns that every output has."""
+    if spec.format["kind"] == "table":
+        return {_plain(column.name) for column in Layout.of(spec).inputs if column.width}
+    return {"name"}
+
+
+def _gives_std(predictor: Predictor) -> bool:
+    spec, model = predictor.spec, predictor.model
+    x, y = (np.zeros((1, *shape), np.float32) for shape in (spec.x_shape, (spec.y_dim,)))
+    return jax.eval_shape(lambda x, y: model(x, y, x), x, y).std is not None
 
 
 def _output_names(spec: Spec) -> list[str]:
