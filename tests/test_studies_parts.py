@@ -157,7 +157,10 @@ def test_tpe_learns_from_earlier_trials_and_diverged_ones(tmp_path):
 def test_no_study_flag_hides_a_training_flag():
     training = {name for group in TRAIN_OPTIONS for name in option_types(group)}
     for group in (CompareConfig, IterationsConfig, SearchConfig):
-        assert option_types(group).keys() & training == {"workdir"}
+        assert option_types(group).keys() & training == {
+            "workdir",
+            "max_minutes",
+        }  # The study's own.
 
 
 def test_text_stays_text_in_markdown():

@@ -47,8 +47,8 @@ class Outcome(NamedTuple):
 class Runner:
     """Trains and scores jobs, doing only what is not yet on disk."""
 
-    def __init__(self, stop: Deadline) -> None:
-        self._stop = stop  # A signal during training sets it too.
+    def __init__(self, stop: Deadline | None = None) -> None:
+        self._stop = stop or Deadline()  # A signal during training sets it too.
         self._verified: set[tuple[DataConfig, str]] = set()
 
     def finish(self, job: Job, evaluations: Sequence[EvalConfig], history: bool = False) -> Outcome:
@@ -101,7 +101,7 @@ def run_entries(
     stop: Deadline | None = None,
 ) -> dict[str, list[Outcome]]:
     """Finishes each entry's jobs, a seed at a time, so that a study cut short is still balanced."""
-    runner = Runner(stop or Deadline())
+    runner = Runner(stop)
     jobs = {job.config.workdir: job for seed in zip(*entries.values(), strict=True) for job in seed}
     done = share(
         list(jobs), lambda at: runner.finish(jobs[at], evaluations(jobs[at]), history), stop

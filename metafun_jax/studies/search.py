@@ -73,7 +73,7 @@ def search(workdir: str | os.PathLike[str], **options: Any) -> SearchReport:
     else:
         space = default_space(flags, config)
     study = _with_fixed_sizes(study, config, space)
-    searcher = _Searcher(study, flags, config, space, Runner(stop))
+    searcher = _Searcher(study, flags, config, space, stop)
     _keep_space(root / "space.json", space)
     workdirs = [root / "trials" / str(index) for index in range(study.trials)]
     trials = list(share(workdirs, searcher.run, stop).values())
@@ -105,10 +105,15 @@ class _Searcher:
     """Draws and runs trials. Each draw is kept with its run, so a search resumes from files."""
 
     def __init__(
-        self, study: SearchConfig, flags: Flags, config: Config, space: Space, runner: Runner
+        self,
+        study: SearchConfig,
+        flags: Flags,
+        config: Config,
+        space: Space,
+        stop: Deadline | None = None,
     ):
         self.study, self.flags, self.config = study, flags, config
-        self.optuna, self.runner = _optuna(), runner
+        self.optuna, self.runner = _optuna(), Runner(stop)
         self.known: list[Trial] = []
         kinds, made = option_kinds(config), self.optuna.distributions
         ranges = {int: made.IntDistribution, float: made.FloatDistribution}
