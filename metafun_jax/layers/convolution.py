@@ -1,7 +1,5 @@
 """Conv-4's convolution and pooling, with gradients that XLA runs fast on a CPU."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -14,12 +12,15 @@ Kernel = Float[Array, "9*channels filters"]
 
 def convolve(x: Images, kernel: Kernel) -> Images:
     """A 3x3 convolution with zero padding, less the odd row and column that pooling would drop."""
+    return jax.lax.platform_dependent(x, kernel, cpu=_convolve_on_cpu, default=_plain_convolve)
+
+
+def _convolve_on_cpu(x: Images, kernel: Kernel) -> Images:
     _, height, width, _ = x.shape
     if min(height, width) > 4:
-        return _convolve(chosen_precision(), x, kernel)
+        return _convolve(x, kernel)
     # On so few pixels, a product with the patches has a much faster gradient.
-    patches = _shifts(_shifts(x, 2, width - width % 2), 1, height - height % 2)
-    return jnp.matmul(patches, kernel, precision=chosen_precision())
+    return _shifts(_shifts(x, 2, width - width % 2), 1, height - height % 2) @ kernel
 
 
 def _shifts(x: Array, axis: int, size: int, channel_axis: int = -1) -> Array:
@@ -30,7 +31,7 @@ def _shifts(x: Array, axis: int, size: int, channel_axis: int = -1) -> Array:
     return jnp.concatenate(parts, channel_axis)
 
 
-def _plain_convolve(precision: str, x: Images, kernel: Kernel) -> Images:
+def _plain_convolve(x: Images, kernel: Kernel) -> Images:
     _, height, width, channels = x.shape
     return jax.lax.conv_general_dilated(
         x,
@@ -38,19 +39,14 @@ def _plain_convolve(precision: str, x: Images, kernel: Kernel) -> Images:
         window_strides=(1, 1),
         padding=[(1, 1 - height % 2), (1, 1 - width % 2)],
         dimension_numbers=("NHWC", "HWIO", "NHWC"),
-        precision=precision,
+        precision=chosen_precision(),
     )
 
 
-def _convolve_backward(
-    precision: str, inputs: tuple[Images, Kernel], gradient: Images
-) -> tuple[Images, Kernel]:
+def _convolve_backward(inputs: tuple[Images, Kernel], gradient: Images) -> tuple[Images, Kernel]:
     x, _ = inputs
-    _, derived = jax.vjp(functools.partial(_plain_convolve, precision), *inputs)
-    kernel_gradient = jax.lax.platform_dependent(
-        cpu=lambda: _kernel_gradient(x, gradient), default=lambda: derived(gradient)[1]
-    )
-    return derived(gradient)[0], kernel_gradient
+    _, derived = jax.vjp(_plain_convolve, *inputs)
+    return derived(gradient)[0], _kernel_gradient(x, gradient)
 
 
 def _kernel_gradient(x: Images, gradient: Images) -> Kernel:
@@ -66,8 +62,8 @@ def _kernel_gradient(x: Images, gradient: Images) -> Kernel:
     return product[:, :, ::-1].swapaxes(1, 2).reshape(9 * channels, filters)
 
 
-_convolve = jax.custom_vjp(_plain_convolve, nondiff_argnums=(0,))
-_convolve.defvjp(lambda *inputs: (_plain_convolve(*inputs), inputs[1:]), _convolve_backward)
+_convolve = jax.custom_vjp(_plain_convolve)
+_convolve.defvjp(lambda *inputs: (_plain_convolve(*inputs), inputs), _convolve_backward)
 
 
 @jax.custom_vjp
