@@ -31,10 +31,8 @@ def wait_for(process, condition):
 
 def wait_for_a_save(process, workdir):
     process.stderr.readline(), process.stderr.readline()
-    scratch, newest = workdir / "checkpoints/scratch", saved_steps(workdir)[:1]
-    if scratch.exists():  # Left by the last kill, until the next save.
-        wait_for(process, lambda: saved_steps(workdir)[:1] != newest)
-    wait_for(process, scratch.exists)
+    left = set(workdir.glob("checkpoints/*-tmp*"))  # By the last kill, until the next save.
+    wait_for(process, lambda: set(workdir.glob("checkpoints/*-tmp*")) - left)
 
 
 def assert_same_run(workdir, reference):

@@ -9,7 +9,7 @@ import pytest
 from helpers import CLASSIFICATION, saved
 
 from metafun_jax import MetaFunError, configure, load, train
-from metafun_jax.runs import checkpoints
+from metafun_jax.runs import checkpoints, storage
 
 ITEMS = {"latest": {"w": np.arange(3.0)}}
 TABLE = Path(__file__).with_name("stored_runs") / "1/table"
@@ -46,7 +46,12 @@ def test_a_run_in_brackets_is_the_same_run(classification_run, features_file, tm
 
 
 def test_a_first_save_that_cannot_be_read_does_not_count(features_file, tmp_path, monkeypatch):
-    monkeypatch.setattr(checkpoints.ocp, "save_checkpointables", lambda path, _: path.mkdir())
+    def save_no_arrays(path, items, save=storage.ocp.save_checkpointables_async, **options):
+        (response := save(path, items, **options)).result()
+        shutil.rmtree(path / "latest", ignore_errors=True)
+        return response
+
+    monkeypatch.setattr(storage.ocp, "save_checkpointables_async", save_no_arrays)
     with pytest.raises(MetaFunError, match="cannot write a checkpoint"):
         train(configure(workdir=tmp_path, data=features_file, **CLASSIFICATION))
     assert checkpoints.saved_steps(tmp_path) == []
@@ -57,7 +62,7 @@ def test_only_corruption_is_called_damage(regression_run, monkeypatch, capsys, e
     def fail(*_):
         raise error
 
-    monkeypatch.setattr(checkpoints.ocp, "load_checkpointables", fail)
+    monkeypatch.setattr(storage.ocp, "load_checkpointables", fail)
     with pytest.raises(MetaFunError, match=f"cannot read the checkpoint .*600: {error}"):
         load(regression_run)
     assert "damaged" not in capsys.readouterr().err
@@ -83,7 +88,7 @@ EMBED = "embed --data=task.csv --encoder=name --output=out.npz"
 )
 def test_a_url_is_refused_in_every_path_flag(folder, cli, command):
     before = sorted(folder.rglob("*"))
-    code, _, message = cli(*command.replace("URL", "gs://bucket/run").split())
+    code, _, message = cli(*command.replace("URL", "s3://bucket/run").split())
     assert code == 1 and "is a URL" in message
     assert sorted(folder.rglob("*")) == before
 

@@ -3,15 +3,17 @@
 Beside each are the files that it was asked about, and the predictions that it gave.
 """
 
+import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 from helpers import metrics
 
 from metafun_jax import configure, load, train
-from metafun_jax.runs.checkpoints import ITEMS, restore
+from metafun_jax.runs.checkpoints import ITEMS, restore, saved_steps
 from metafun_jax.runs.migrations import FORMAT_VERSION
 
 STORED = Path(__file__).with_name("stored_runs")
@@ -36,8 +38,13 @@ def test_it_opens_whole_and_predicts_as_it_did(folder, tmp_path, cli):
     pd.testing.assert_frame_equal(now, then, rtol=1e-3, atol=1e-5)
 
 
-def test_it_goes_on_training(tmp_path):
-    workdir = shutil.copytree(STORED / "1/regressor/run", tmp_path / "run")
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_it_goes_on_training_and_keeps_its_initial_weights(tmp_path, version):
+    workdir = shutil.copytree(STORED / f"{version}/regressor/run", tmp_path / "run")
     rows, options = metrics(workdir), load(workdir).config.options()
-    assert train(configure(workdir=workdir, **options | {"steps": 60})).step == 60
-    assert metrics(workdir)[:-1] == rows
+    initial = restore(workdir)[0]["initial"]
+    options |= {"steps": 60, "checkpoint_every": 5}
+    assert train(configure(workdir=workdir, **options)).step == 60
+    assert metrics(workdir)[:-1] == rows and saved_steps(workdir) == [60, 55]
+    np.testing.assert_equal(restore(workdir)[0]["initial"], initial)
+    assert json.loads((workdir / "config.json").read_text())["format_version"] == FORMAT_VERSION

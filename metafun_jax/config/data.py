@@ -1,11 +1,13 @@
 """What to read, and how to cut it into episodes."""
 
 import dataclasses
+from pathlib import Path
 from typing import Literal
 
+from metafun_jax.config import memory
 from metafun_jax.config.options import Options, Range, option
 from metafun_jax.errors import MetaFunError
-from metafun_jax.files import local_path
+from metafun_jax.files import any_path, is_remote, local_path
 
 Task = Literal["regression", "classification"]
 
@@ -116,6 +118,8 @@ class DataConfig(Options):
     @property
     def source(self) -> str:
         """The name of the reader that `data` calls for."""
+        if self.data in memory.SOURCES:
+            return memory.SOURCES[self.data]
         name, _, argument = self.data.partition(":")
         local_path(argument, "data")
         if (
@@ -125,15 +129,19 @@ class DataConfig(Options):
             or name == "omniglot"
         ):
             return name
-        path = local_path(self.data, "data")
-        if not self.data or not path.exists():
-            raise MetaFunError(f"--data={self.data} does not exist; it takes {DATA_HELP}")
-        if path.is_dir():
+        # A bucket is slow to ask, so its files are known by their names alone.
+        path = Path(self.data) if is_remote(self.data) else self.path()
+        if not is_remote(self.data) and path.is_dir():
             return "features" if any(path.glob("*.npz")) else "images"
         if path.name.lower().endswith(TABLE_SUFFIXES):
             return "table"
         if path.suffix.lower() == ".npz":
             return "features"
+        if is_remote(self.data):
+            raise MetaFunError(
+                f"--data={self.data} is a URL, and only a table or an .npz file is read from a "
+                "bucket; copy or mount it"
+            )
         raise MetaFunError(f"--data={self.data} is no known kind of file; it takes {DATA_HELP}")
 
     @property
@@ -159,10 +167,17 @@ class DataConfig(Options):
         """What follows the colon in `gp:rbf` or `leo:DIR`."""
         return self.data.partition(":")[2]
 
+    def path(self) -> Path:
+        """The file or folder that `data` names."""
+        path = any_path(self.data, "data")
+        if not self.data or not path.exists():
+            raise MetaFunError(f"--data={self.data} does not exist; it takes {DATA_HELP}")
+        return path
+
     def absolute(self) -> "DataConfig":
         """The same with any path made absolute, so that it holds from another directory."""
-        if self.source in ("table", "features", "images"):
-            return dataclasses.replace(self, data=str(local_path(self.data, "data").resolve()))
+        if self.source in ("table", "features", "images") and self.data not in memory.SOURCES:
+            return dataclasses.replace(self, data=str(self.path()))
         if self.source in ("leo", "omniglot") and self.argument:
             folder = local_path(self.argument, "data").resolve()
             return dataclasses.replace(self, data=f"{self.source}:{folder}")

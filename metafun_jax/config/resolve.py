@@ -6,13 +6,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+from metafun_jax.config import memory
 from metafun_jax.config.data import DataConfig, Task
 from metafun_jax.config.defaults import DATA_DEFAULTS, MODEL_CONFIGS, PRESETS, SAMPLED
 from metafun_jax.config.metafun import ModelConfig
 from metafun_jax.config.options import Options, option, option_types, typed, why_idle
+from metafun_jax.config.parsing import parse
 from metafun_jax.config.training import TrainingConfig
 from metafun_jax.errors import MetaFunError
-from metafun_jax.files import local_path
+from metafun_jax.files import any_path
 
 Group = TypeVar("Group", bound=Options)
 
@@ -60,11 +62,18 @@ class Config:
 def configure(**options: Any) -> Config:
     """The configuration that `metafun train` would use with these flags.
 
-    Later wins: the defaults for the kind of data, the model's own, the preset, `options`.
+    Later wins: the defaults for the kind of data, the model's own, the preset, the file that
+    `flagfile=` names, the other `options`. Besides what `--data` takes, `data` may be a pandas
+    data frame, or a mapping of the arrays that an .npz file would hold.
 
     >>> configure(workdir="runs/gp", data="gp:rbf", num_iters=6).model.num_iters
     6
     """
+    if (flagfile := options.pop("flagfile", None)) is not None:
+        filed = parse(TRAIN_OPTIONS, [f"--flagfile={flagfile}"])
+        options |= {name: value for name, value in filed.items() if options.get(name) is None}
+    if "data" in options:
+        options["data"] = memory.named(options["data"])
     run = select(RunConfig, options)
     if not run.workdir:
         raise MetaFunError("--workdir is required: the directory to keep the run in")
@@ -82,8 +91,8 @@ def configure(**options: Any) -> Config:
     given = {name: value for name, value in options.items() if value is not None}
     given |= {"model": run.model, "data": data.data}
 
-    local_path(given.get("init_from", ""), "init_from")
-    workdir = local_path(run.workdir, "workdir").resolve()
+    any_path(given.get("init_from", ""), "init_from")
+    workdir = any_path(run.workdir, "workdir")
     config = Config.from_options(workdir, task, defaults | given)
     _check_effect(config, given, defaults)
     return config

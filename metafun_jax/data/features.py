@@ -2,13 +2,15 @@
 
 import zipfile
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Shaped
 
-from metafun_jax.config import DataConfig
+from metafun_jax.config import DataConfig, memory
+from metafun_jax.console import some
 from metafun_jax.data.arrays import class_labels, numbers
 from metafun_jax.data.classes import class_dataset
 from metafun_jax.data.dataset import Dataset, Spec
@@ -28,7 +30,9 @@ class Features(NamedTuple):
 
 
 def load(config: DataConfig, spec: Spec | None) -> Dataset:
-    path = Path(config.data)
+    if config.data == memory.ARRAYS:
+        return feature_dataset({None: _given(memory.content(config.data))}, config, spec)
+    path = config.path()
     if not path.is_dir():
         return feature_dataset({None: read_features(path)}, config, spec)
     found = {file.stem.lower(): file for file in path.glob("*.npz")}
@@ -41,16 +45,27 @@ def load(config: DataConfig, spec: Spec | None) -> Dataset:
 
 
 def read_features(path: Path) -> Features:
-    arrays: dict[str, Any] = read_arrays(path)
-    if "encoder" in arrays:
-        arrays["encoder"] = str(arrays["encoder"])
-    return checked(Features(path, **arrays))
+    return _features(path, read_arrays(path))
+
+
+def _given(arrays: Mapping[str, Any]) -> Features:
+    """From what a user passes in place of a file."""
+    if "x" not in arrays:
+        raise MetaFunError(f"data has the keys {some(arrays)}; pass data={{'x': x, 'y': y}}")
+    return _features(memory.ARRAYS, {k: arrays[k] for k in Features._fields[1:] if k in arrays})
+
+
+def _features(source: Path | str, arrays: dict[str, Any]) -> Features:
+    for name, convert in (("encoder", str), ("names", np.asarray), ("split", np.asarray)):
+        if arrays.get(name) is not None:
+            arrays[name] = convert(arrays[name])
+    return checked(Features(source, **arrays))
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
     """Those of a file's arrays that `Features` names, unchecked."""
     try:
-        with zipfile.ZipFile(path), np.load(path) as file:
+        with path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as file:
             arrays = {name: file[name] for name in Features._fields[1:] if name in file}
     except (zipfile.BadZipFile, zlib.error, EOFError) as error:
         raise MetaFunError(f"{path} is not a whole .npz file ({error}); save it again") from None

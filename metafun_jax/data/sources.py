@@ -32,9 +32,9 @@ def load_dataset(
     """Reads the data. Given a trained model's `spec`, it keeps that preprocessing."""
     if (config.source == "custom") != (episode_fn is not None):
         raise MetaFunError(
-            "an episode_fn, passed in Python, goes with data='custom:regression' or "
-            f"'custom:classification'; here data is {config.data!r} and episode_fn is "
-            + ("given" if episode_fn else "missing")
+            "an episode_fn, passed as episode_fn= or --episode_fn=module:name, goes with "
+            f"data='custom:regression' or 'custom:classification'; here data is {config.data!r} "
+            f"and episode_fn is {'given' if episode_fn else 'missing'}"
         )
     if spec is not None and spec.task != config.task:
         raise MetaFunError(f"{config.data} is for {config.task}, but the model for {spec.task}")

@@ -1,39 +1,30 @@
-"""Orbax checkpoints: checkpoints/<step>/ holds the initial, best and latest weights of that moment.
+"""A run's checkpoints: checkpoints/<step>/ holds the best and latest weights of that moment.
 
 Saving them together keeps them consistent whenever the process dies. The newest two are kept.
+The initial weights never change, so they are saved once, in checkpoints/initial/.
 """
 
 import contextlib
 import dataclasses
-import json
-import os
-import re
-import shutil
-import tempfile
-import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
-import orbax.checkpoint.experimental.v1 as ocp
-from jax.experimental import multihost_utils
 
 from metafun_jax.console import say
 from metafun_jax.errors import MetaFunError
-from metafun_jax.files import write_text
+from metafun_jax.files import contents
+from metafun_jax.runs import storage
 from metafun_jax.runs.directory import CHECKPOINTS
+from metafun_jax.runs.storage import Arrays as Arrays
+from metafun_jax.runs.storage import check_path as check_path
 
-Arrays = dict[str, np.ndarray]
 ITEMS = ("initial", "best", "latest", "state")  # The state is all that training needs to go on.
 
+_INITIAL = "initial"
 _KEPT = 2
-_PROGRESS = "progress.json"
-_SCRATCH = "scratch"  # Checkpoints pass through here on their way in and out.
-# Orbax takes some of these for a pattern. TensorStore takes the rest amiss, or not at all.
-_MISREAD = re.compile(r"[\[*?\\\ud800-\udfff]|\.__lock/")
-_TENSORSTORE_DAMAGE = ("DATA_LOSS", "NOT_FOUND", "OUT_OF_RANGE")
 
 
 @dataclasses.dataclass
@@ -50,173 +41,140 @@ class Progress:
     rows: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # Of metrics.jsonl.
 
 
-class _BadChecksum(ValueError):
-    pass
-
-
-def check_path(workdir: Path) -> None:
-    """Hosts save together under one name, so they cannot go through an `_alias`."""
-    if jax.process_count() > 1 and (found := _MISREAD.search(f"{workdir}/")):
-        raise MetaFunError(
-            f"several hosts cannot save under {workdir}, as it has {found[0]!r} in it; choose "
-            "another --workdir"
-        )
-
-
 class Saver:
-    """Writes a run's checkpoints, in every process. Leaving its context waits for the last one."""
+    """Writes a run's checkpoints in the background, one at a time. Every process has one.
+
+    A save that fails raises at the next `save` or `wait`. Leaving the context waits.
+    """
 
     def __init__(self, workdir: Path):
-        self._workdir, self._has_saved = workdir, False
+        self._workdir, self._root = workdir, workdir / CHECKPOINTS
+        self._found, self._has_saved = saved_steps(workdir), False
+        # Initial weights that no step follows from may be those of another --init_from.
+        self._has_initial = bool(self._found) and storage.is_committed(self._root / _INITIAL)
+        self._thread = ThreadPoolExecutor(1, "checkpoints")
+        self._pending: Future[None] | None = None
 
     def __enter__(self) -> "Saver":
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.wait()
+        with self._thread:
+            self.wait()
 
     def save(self, items: Mapping[str, Arrays], progress: Progress) -> None:
-        save(self._workdir, items, progress, verify=not self._has_saved)
-        self._has_saved = True
+        """Starts to write copies of these as a new step, which appears whole or not at all."""
+        self.wait()
+        is_first, self._has_saved = not self._has_saved, True
+        changing = {name: arrays for name, arrays in items.items() if name != _INITIAL}
+        with self._writing(path := self._root / str(progress.step)):
+            if is_first:
+                self._root.mkdir(parents=True, exist_ok=True)
+                self._discard(lambda each: self._is_in_the_way(each, progress.step))
+            if _INITIAL in items and not self._has_initial:
+                storage.start_writing(self._root / _INITIAL, {_INITIAL: items[_INITIAL]}, {})()
+                self._has_initial = True
+            commit = storage.start_writing(path, changing, {"progress": vars(progress)})
+        self._pending = self._thread.submit(self._finish, commit, path, read_back=is_first)
 
     def wait(self) -> None:
         """Returns once every process can rely on what was saved."""
-        multihost_utils.sync_global_devices("saved")
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
+
+    def _finish(self, commit: Callable[[], None], path: Path, read_back: bool) -> None:
+        """Runs beside the training step, so it must start no collective."""
+        with self._writing(path):
+            commit()
+            if read_back:  # In every process, as Orbax pairs up their saves by counting calls.
+                notes = storage.read_notes(path)
+                storage.read_items(path, notes, notes["checksums"])
+        with self._writing(None):
+            earlier = [str(step) for step in saved_steps(self._workdir) if step < int(path.name)]
+            self._discard(lambda each: each.name in earlier[_KEPT - 1 :])
+
+    def _is_in_the_way(self, path: Path, step: int) -> bool:
+        if path.name == _INITIAL:
+            return not self._has_initial
+        if not path.name.isdigit():
+            return storage.is_leftover(path)
+        # Training starts before a step that it found only if that one is damaged.
+        is_damaged = int(path.name) >= step and int(path.name) in self._found
+        return is_damaged or not storage.is_committed(path)
+
+    def _discard(self, is_unwanted: Callable[[Path], bool]) -> None:
+        if jax.process_index() == 0:
+            for path in filter(is_unwanted, contents(self._root)):
+                storage.discard(path)
+
+    @contextlib.contextmanager
+    def _writing(self, path: Path | None) -> Iterator[None]:
+        """Turns a failure into one line, and takes back what was written at `path`."""
+        try:
+            yield
+        except Exception as error:  # Orbax and TensorStore raise many types, for a full disk too.
+            with contextlib.suppress(Exception):  # The next run clears what this one cannot.
+                self._discard(lambda each: each == path or storage.is_leftover(each))
+            raise MetaFunError(
+                f"cannot write a checkpoint in {self._root}: {storage.gist(error)}. Earlier ones "
+                "are whole; make room or allow writing, then run the same command again"
+            ) from error
 
 
-def save(
-    workdir: Path, items: Mapping[str, Arrays], progress: Progress, *, verify: bool = False
-) -> None:
-    """Writes a checkpoint, which appears whole or not at all. Every process calls this.
-
-    With `verify`, it appears only once it has been read back.
-    """
-    root = workdir / CHECKPOINTS
-    draft, final = root / _SCRATCH / "new", root / str(progress.step)
-    if jax.process_index() > 0:  # The first writes, but Orbax waits for all of them.
-        _write_items(draft, items, verify)
-        return
-    shutil.rmtree(draft.parent, ignore_errors=True)
-    try:
-        draft.parent.mkdir(parents=True)
-        _write_items(draft, items, verify)
-        stored = {"progress": vars(progress), "checksums": _checksums(items)}
-        write_text(draft / _PROGRESS, json.dumps(stored | {"checksum": _checksum_of(stored)}))
-        # Later steps are here only if they were damaged. Renaming is atomic; deleting is not.
-        earlier = [step for step in saved_steps(workdir) if step < progress.step]
-        for step in set(saved_steps(workdir)) - set(earlier):
-            os.rename(root / str(step), draft.with_name(str(step)))
-        os.rename(draft, final)
-        for step in earlier[_KEPT - 1 :]:
-            os.rename(root / str(step), draft.with_name(str(step)))
-    except Exception as error:  # Orbax and TensorStore raise many types, for a full disk too.
-        raise MetaFunError(
-            f"cannot write a checkpoint in {root}: {_gist(error)}. Earlier ones are whole; make "
-            "room or allow writing, then run the same command again"
-        ) from error
-    finally:
-        shutil.rmtree(draft.parent, ignore_errors=True)
+def save(workdir: Path, items: Mapping[str, Arrays], progress: Progress) -> None:
+    """Writes one checkpoint, and waits for it."""
+    with Saver(workdir) as saver:
+        saver.save(items, progress)
 
 
 def restore(
     workdir: Path, names: Sequence[str] = ITEMS
 ) -> tuple[dict[str, Arrays], Progress] | None:
-    """The named items of the newest checkpoint that is whole, or None if none was ever saved."""
+    """The named items of the newest checkpoint that is whole, or None if none was ever saved.
+
+    Initial weights that are damaged are left out, as training goes on without them.
+    """
     failed: set[int] = set()
     # List again after each failure: a running trainer may have replaced what was listed.
     while untried := [step for step in saved_steps(workdir) if step not in failed]:
+        failed.add(untried[0])
         path = workdir / CHECKPOINTS / str(untried[0])
-        try:
-            return _read(path, names)
-        except Exception as error:
-            failed.add(untried[0])
-            if not path.exists():
-                continue
-            # Training on from the one before would delete this one, so it must truly be lost.
-            if not _is_damage(_root_cause(error)):
-                raise MetaFunError(f"cannot read the checkpoint {path}: {_gist(error)}") from error
-            say(f"Checkpoint {path} is damaged ({_gist(error)}); trying the one before.")
-    if failed:
-        raise MetaFunError(f"every checkpoint in {workdir} is damaged; restore them from a copy")
-    return None
+        with _unless_damaged(path, "trying the one before"):
+            notes = storage.read_notes(path)
+            # In formats 1 and 2, every step holds the initial weights.
+            here = [name for name in names if name != _INITIAL or name in notes["checksums"]]
+            items = storage.read_items(path, notes, here)
+            progress = Progress(**notes["progress"])
+            break
+    else:
+        if failed:
+            raise MetaFunError(
+                f"every checkpoint in {workdir} is damaged; restore them from a copy"
+            )
+        return None
+    if _INITIAL in names and _INITIAL not in items:
+        with _unless_damaged(path := path.with_name(_INITIAL), "going on without it"):
+            items |= storage.read_items(path, storage.read_notes(path), [_INITIAL])
+    return items, progress
 
 
 def saved_steps(workdir: Path) -> list[int]:
     """Newest first."""
-    try:
-        names = os.listdir(workdir / CHECKPOINTS)
-    except FileNotFoundError:
-        return []
-    return sorted((int(name) for name in names if name.isdigit()), reverse=True)
-
-
-def _read(path: Path, names: Sequence[str]) -> tuple[dict[str, Arrays], Progress]:
-    stored = json.loads((path / _PROGRESS).read_text(encoding="utf-8"))
-    if stored.pop("checksum") != _checksum_of(stored):
-        raise _BadChecksum(f"{_PROGRESS} fails its checksum")
-    items = _read_items(path, {name: stored["checksums"][name] for name in names})
-    return items, Progress(**stored["progress"])
-
-
-def _write_items(path: Path, items: Mapping[str, Arrays], verify: bool) -> None:
-    with _alias(path) as alias:
-        ocp.save_checkpointables(alias, dict(items))
-    if verify:  # In every process, as Orbax pairs up their saves by counting their calls.
-        _read_items(path, _checksums(items))
-        multihost_utils.sync_global_devices("read back")
-
-
-def _read_items(path: Path, checksums: Mapping[str, Mapping[str, int]]) -> dict[str, Arrays]:
-    with _alone(), _alias(path) as alias:
-        items = ocp.load_checkpointables(alias, dict.fromkeys(checksums))
-    if _checksums(items) != checksums:
-        raise _BadChecksum("its arrays fail their checksum")
-    return items
-
-
-def _alone() -> ocp.Context:
-    """Every process holds all the weights, so each reads them without waiting for others."""
-    # On a TPU slice, Orbax's number for a process is not JAX's.
-    process, context = ocp.multihost.process_index(), ocp.Context()
-    context.multiprocessing.primary_host = process
-    context.multiprocessing.active_processes = {process}
-    context.multiprocessing.barrier_sync_key_prefix = f"process{process}"
-    return context
+    paths = (path for path in contents(workdir / CHECKPOINTS) if path.name.isdigit())
+    return sorted((int(path.name) for path in paths if storage.is_committed(path)), reverse=True)
 
 
 @contextlib.contextmanager
-def _alias(path: Path) -> Iterator[Path]:
-    """A name for `path` that Orbax cannot misread."""
-    if not _MISREAD.search(str(path)):
-        yield path
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        link = Path(folder, "link")
-        link.symlink_to(path.parent.absolute(), target_is_directory=True)
-        yield link / path.name
-
-
-def _checksums(items: Mapping[str, Arrays]) -> dict[str, dict[str, int]]:
-    return {
-        item: {name: zlib.crc32(array.tobytes()) for name, array in arrays.items()}
-        for item, arrays in items.items()
-    }
-
-
-def _checksum_of(stored: Mapping[str, Any]) -> int:
-    return zlib.crc32(json.dumps(stored).encode())
-
-
-def _is_damage(error: BaseException) -> bool:
-    """Whether stored bytes are missing or wrong, rather than out of reach."""
-    kinds = (_BadChecksum, FileNotFoundError, KeyError, json.JSONDecodeError, UnicodeDecodeError)
-    return isinstance(error, kinds) or str(error).startswith(_TENSORSTORE_DAMAGE)
-
-
-def _root_cause(error: BaseException) -> BaseException:
-    return _root_cause(error.__cause__) if error.__cause__ else error
-
-
-def _gist(error: BaseException) -> str:
-    cause = _root_cause(error)
-    return re.split(r"\n| \[\w+=| \[source", str(cause))[0][:300] or type(cause).__name__
+def _unless_damaged(path: Path, remedy: str) -> Iterator[None]:
+    """Leaves the block quietly if the checkpoint has gone, and with a message if it is damaged."""
+    try:
+        yield
+    except Exception as error:
+        if not storage.is_committed(path):
+            return
+        cause = storage.gist(error)
+        # Training on from the one before would delete this one, so it must truly be lost.
+        if not storage.is_damage(error):
+            raise MetaFunError(f"cannot read the checkpoint {path}: {cause}") from error
+        say(f"Checkpoint {path} is damaged ({cause}); {remedy}.")

@@ -9,7 +9,7 @@ from metafun_jax.config import Config
 from metafun_jax.config.options import as_text
 from metafun_jax.data.dataset import Spec
 from metafun_jax.errors import MetaFunError
-from metafun_jax.files import check_output, head, local_path, write_text
+from metafun_jax.files import any_path, check_output, head, write_text
 from metafun_jax.runs.migrations import FORMAT_VERSION, migrate
 
 RECORD = "config.json"
@@ -46,7 +46,7 @@ class Record:
 
     @classmethod
     def read(cls, workdir: str | os.PathLike[str]) -> "Record":
-        path = local_path(workdir, "workdir").resolve() / RECORD
+        path = any_path(workdir, "workdir") / RECORD
         if not path.is_file():
             raise MetaFunError(f"{workdir} is not a run directory: it has no {RECORD}")
         try:

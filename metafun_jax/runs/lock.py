@@ -8,14 +8,23 @@ from pathlib import Path
 import filelock
 
 from metafun_jax.errors import RunBusy
+from metafun_jax.files import is_remote
+from metafun_jax.runs.bucket import Lease
 
 LEASE_SECONDS = 20.0
+_LEASE = ".lease"
 _NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
-@contextlib.contextmanager
-def locked(workdir: Path) -> Iterator[Callable[[], None]]:
+def locked(workdir: Path) -> contextlib.AbstractContextManager[Callable[[], None]]:
     """Holds the directory's lock, which no killed process keeps. Gives a check that it is held."""
+    if is_remote(workdir):
+        return Lease(workdir / _LEASE, LEASE_SECONDS).held()
+    return _locked_on_disk(workdir)
+
+
+@contextlib.contextmanager
+def _locked_on_disk(workdir: Path) -> Iterator[Callable[[], None]]:
     workdir.mkdir(parents=True, exist_ok=True)
     try:
         held = _acquire(workdir)
@@ -37,7 +46,7 @@ def _acquire(workdir: Path) -> filelock.AcquireReturnProxy:
         if error.errno not in _NO_FLOCK:
             raise
     # Without flock, the holder keeps touching a file, and one that stays untouched is taken over.
-    path = workdir / ".lease"
+    path = workdir / _LEASE
     lease = filelock.SoftFileLease(
         path, lease_duration=LEASE_SECONDS, heartbeat_interval=LEASE_SECONDS / 20
     )

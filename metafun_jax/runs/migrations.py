@@ -2,7 +2,8 @@
 
 from typing import Any
 
-FORMAT_VERSION = 2
+# Format 3 changed only checkpoints, which are read in either layout: a resumed run has both.
+FORMAT_VERSION = 3
 
 
 def migrate(stored: dict[str, Any]) -> None:

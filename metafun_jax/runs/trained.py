@@ -36,7 +36,8 @@ class TrainedRun:
         record = Record.read(workdir)
         if record.custom_model and model_factory is None:
             raise MetaFunError(
-                f"{workdir} was trained with a model_factory; pass the same one, in Python"
+                f"{workdir} was trained with a model_factory; pass the same one as "
+                "model_factory= or --model_factory=module:name"
             )
         weights, progress = read_weights(record, checkpoint)
         structure = structure_of(record, model_factory)
@@ -51,6 +52,10 @@ def read_weights(record: Record, checkpoint: Checkpoint) -> tuple[Arrays, Progre
     restored = checkpoints.restore(record.config.workdir, [checkpoint])
     if restored is None:
         raise MetaFunError(f"{record.config.workdir} has no checkpoint yet; train it further")
+    if checkpoint not in restored[0]:
+        raise MetaFunError(
+            f"{record.config.workdir} has lost its {checkpoint} weights; restore them from a copy"
+        )
     return restored[0][checkpoint], restored[1]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from metafun_jax.config import DataConfig, EvalConfig, Range
+from metafun_jax.config import DataConfig, EvalConfig, Range, memory
 from metafun_jax.config.options import option_types
 from metafun_jax.console import say, some
 from metafun_jax.data.custom import EpisodeFunction
@@ -17,9 +17,9 @@ from metafun_jax.data.sources import load_dataset
 from metafun_jax.data.splits import Seen
 from metafun_jax.errors import MetaFunError
 from metafun_jax.models.build import ModelFactory
-from metafun_jax.runs import seen
+from metafun_jax.runs import checkpoints, seen
 from metafun_jax.runs.directory import Record
-from metafun_jax.runs.trained import TrainedRun, read_weights
+from metafun_jax.runs.trained import TrainedRun
 from metafun_jax.training import sharding
 from metafun_jax.training.scoring import Scorer, Scores, score_baselines
 from metafun_jax.training.summary import paired_difference, summarise
@@ -83,16 +83,21 @@ def evaluate(
     episode_fn: EpisodeFunction | None = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """Scores a run, and returns what `metafun eval --json` prints. `options` are its flags."""
+    """Scores a run, and returns what `metafun eval --json` prints. `options` are its flags.
+
+    As in `configure`, `data` may also be a data frame or a mapping of arrays.
+    """
     if unknown := options.keys() - option_types(EvalConfig).keys():
         raise MetaFunError(f"{', '.join(sorted(unknown))} is not an option of evaluate")
+    options["data"] = memory.named(options.get("data"))
     evaluation = Evaluation(workdir, EvalConfig(**options), model_factory, episode_fn)
     run, config = evaluation.run, evaluation.options
     scorer = evaluation.scorer()
     scores, others = evaluation.scores(scorer), evaluation.baselines()
     if run.record.spec.task == "classification" and config.checkpoint != "initial":
-        initial, _ = read_weights(run.record, "initial")
-        others["starting_rule"] = evaluation.scores(scorer, initial)
+        restored = checkpoints.restore(run.record.config.workdir, ["initial"])
+        if restored and "initial" in restored[0]:  # They have no copy to fall back on.
+            others["starting_rule"] = evaluation.scores(scorer, restored[0]["initial"])
 
     spec, sizes = run.record.spec, evaluation.sizes
     trained_iters = run.structure(run.weights).num_iters

@@ -58,6 +58,14 @@ def read_table(path: Path, expected: Collection[str] = ()) -> pd.DataFrame:
             raise MetaFunError(f"{path} is not a whole table ({error}); save it again") from None
 
 
+def read_frame(frame: pd.DataFrame, name: str) -> pd.DataFrame:
+    """A user's data frame, as `read_table` would give it. Its rows are numbered from 0."""
+    frame = with_index_columns(frame).reset_index(drop=True)
+    header = [str(column).strip() for column in frame.columns]
+    _check_distinct(name, header)
+    return frame.set_axis(header, axis=1)
+
+
 def folded(name: object) -> str:
     """A name without the differences that people do not mean: letter case and spacing."""
     words = unicodedata.normalize("NFKC", str(name)).casefold().replace("_", " ").split()
@@ -191,9 +199,13 @@ def _header(path: Path, rows: dict[int, list[str]], expected: set[str]) -> tuple
     most = max(map(filled, rows.values()))
     line = max(rows, key=lambda at: (_matches(rows[at], expected), 2 * filled(rows[at]) > most))
     header = [name.strip() or f"{UNNAMED}{i}" for i, name in enumerate(rows[line])]
-    if repeated := [name for name, count in collections.Counter(header).items() if count > 1]:
-        raise MetaFunError(f"{path} has more than one column called {some(repeated)}; rename one")
+    _check_distinct(path, header)
     return line, header
+
+
+def _check_distinct(table: Path | str, header: list[str]) -> None:
+    if repeated := [name for name, count in collections.Counter(header).items() if count > 1]:
+        raise MetaFunError(f"{table} has more than one column called {some(repeated)}; rename one")
 
 
 def _parse(path: Path, body: str, header: list[str], delimiter: str, first: int) -> pd.DataFrame:

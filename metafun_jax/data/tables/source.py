@@ -1,12 +1,12 @@
 """A table as a data set: read it, split it by task or class, and encode it."""
 
 import dataclasses
-from pathlib import Path
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Bool, Float, Int
 
-from metafun_jax.config import DataConfig
+from metafun_jax.config import DataConfig, memory
 from metafun_jax.console import some
 from metafun_jax.data.classes import labelled_dataset
 from metafun_jax.data.dataset import Dataset, Spec
@@ -16,7 +16,13 @@ from metafun_jax.data.tables import frequencies, roles, rows, tasks
 from metafun_jax.data.tables.cells import Kind, Table
 from metafun_jax.data.tables.columns import Column, Notes, fit_input
 from metafun_jax.data.tables.encoding import Layout
-from metafun_jax.data.tables.reading import find_column, folded, matching_columns, read_table
+from metafun_jax.data.tables.reading import (
+    find_column,
+    folded,
+    matching_columns,
+    read_frame,
+    read_table,
+)
 from metafun_jax.data.tables.regression import Rows, regression_dataset, with_forecast
 from metafun_jax.errors import MetaFunError
 
@@ -25,7 +31,7 @@ def load(config: DataConfig, spec: Spec | None) -> Dataset:
     roles.check_flags(config)
     stored = _stored_layout(spec, config) if spec else None
     expected = [name for _, name in roles.named_columns(config)]
-    table = Table(read_table(Path(config.data), expected), config.data)
+    table = Table(_cells(config, expected), config.data)
     if not len(table):
         raise MetaFunError(f"{table.name} has no rows below its header")
     config = dataclasses.replace(config, task_column=tasks.task_columns(table, config.task_column))
@@ -59,7 +65,7 @@ def load(config: DataConfig, spec: Spec | None) -> Dataset:
 
     # Differences between the splits of one table are no news. Those from a trained model's are.
     x = layout.features(table, notes if stored else Notes())
-    memory = remember(groups, split, seen, x, y)
+    met = remember(groups, split, seen, x, y)
     if spec is None:
         y_scaling = Scaling.fit(y[train]) if config.y_columns else None
         spec = Spec(config.task, x.shape[1:], y.shape[1], _x_scaling(x[train]), y_scaling)
@@ -77,7 +83,13 @@ def load(config: DataConfig, spec: Spec | None) -> Dataset:
         if config.sampled:
             dataset = frequencies.as_samples(dataset, x, group, label, classes, split, config)
     summary = (f"Read {table.name}", *dataset.summary, *_describe(Layout.of(spec)), *notes)
-    return dataclasses.replace(dataset, summary=summary, memory=memory)
+    return dataclasses.replace(dataset, summary=summary, memory=met)
+
+
+def _cells(config: DataConfig, expected: list[str]) -> pd.DataFrame:
+    if config.data == memory.FRAME:
+        return read_frame(memory.content(config.data), config.data)
+    return read_table(config.path(), expected)
 
 
 def _usable_rows(
