@@ -1,11 +1,11 @@
 """Times MetaFun beside the plain JAX form of the same model, on generated data.
 
 The plain form is the tests' oracle. Both go through the same sampler, optimiser, `jax.jit` and
-`jax.vmap`, and take turns, so that a change in the machine's load falls on both.
+`jax.vmap`, and take turns, so that a change in the machine's load falls on both. With
+`--target=h100`, it times nothing and needs no GPU: it counts what the compiled steps hold.
 """
 
 import argparse
-import itertools
 import json
 import math
 import statistics
@@ -16,59 +16,24 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import gpu_programs
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
+from recipes import plain_form, recipes
 
-from metafun_jax import Categorical, Config, Gaussian, configure, load, train
-from metafun_jax.cli import flags
+from metafun_jax import Config, configure, load, train
 from metafun_jax.cli.runtime import keep_freed_memory
-from metafun_jax.config.resolve import TRAIN_OPTIONS
 from metafun_jax.models.weights import Structure, weights_of
-from metafun_jax.models.wrappers import Wrapper
 from metafun_jax.studies.costs import peak_bytes
 from metafun_jax.training import sharding
 from metafun_jax.training.loop import Trainer
 from metafun_jax.training.scoring import Scorer
 from metafun_jax.training.step import Stepper
 
-HERE = Path(__file__).resolve().parent
-sys.path.append(str(HERE.parent / "tests"))
-from oracle import Plain  # noqa: E402
-
-FEATURES = "--data={features}"
-CASES = {
-    "tiered 1-shot": [f"--flagfile={HERE}/paper/tiered_1shot_attention.flags", FEATURES],
-    "tiered 5-shot": [f"--flagfile={HERE}/paper/tiered_5shot_kernel.flags", FEATURES],
-    "sinusoid, conditioned": [f"--flagfile={HERE}/paper/sinusoid.flags"],
-    "sinusoid, hypernetwork": [f"--flagfile={HERE}/paper/sinusoid_hypernetwork.flags"],
-    "default, features": [FEATURES],
-    "default, sinusoid": ["--data=sinusoid"],
-    "default, GP": ["--data=gp:rbf"],
-}
 ROUNDS = 5
 BATCHES = 10  # In an evaluation.
-
-
-class PlainModel(Wrapper):
-    """The oracle behind the interface of a model. All its work waits for the targets."""
-
-    def adapt_task(self, context, num_iters, history, key):
-        return context, None
-
-    def predict_task(self, memory, adapted, x, key):
-        ways = None if memory.class_mask is None else len(memory.class_mask)
-        output = Plain(self.inner).predict(memory.x, memory.y, x, ways, memory.mask)
-        if ways:
-            return Categorical(output)
-        return Gaussian(*output[: 2 if self.inner.config.loss == "gaussian" else 1])
-
-    def task_loss(self, episode, key):
-        return Plain(self.inner).task_loss(episode, key)
-
-    def penalty(self):
-        return Plain(self.inner).penalty()
 
 
 class Job(NamedTuple):
@@ -105,13 +70,16 @@ def matmul_flops(program: core.Jaxpr) -> int:
 def training_job(trainer: Trainer, structure: Structure, weights: dict) -> Job:
     stepper = Stepper(structure, trainer.sampler, trainer.options)
     state = sharding.put(sharding.fetch(stepper.start(weights)), sharding.replicated())
-    inputs = stepper.feed.inputs(itertools.count())
+    inputs = stepper.inputs(range(2**31))
 
     def run(steps: int) -> Any:
         nonlocal state
         return (state := stepper.advance(state, inputs, steps))
 
-    step = stepper.one_step.trace(state, item := next(inputs))
+    program, item = next(inputs)
+    if not stepper.fused:
+        return compiled_job(run, program, state, item)
+    step = program.trace(state, item)
     count = jax.device_put(1, sharding.replicated())  # As `advance` passes it: one compilation.
     job = compiled_job(run, stepper.many_steps, state, item, count)
     return Job(run, job.figures | {"matmul_flops": matmul_flops(step.jaxpr.jaxpr)})
@@ -167,7 +135,7 @@ def measure(config: Config, rate: float, seconds: float) -> dict[str, dict[str, 
     ours = trainer.structure(trainer.saved["latest"])
     results = {}
     for task, make_job in (("training", training_job), ("evaluation", evaluation_job)):
-        jobs = [make_job(trainer, Structure(m), weights_of(m)) for m in (ours, PlainModel(ours))]
+        jobs = [make_job(trainer, Structure(m), weights_of(m)) for m in (ours, plain_form(ours))]
         times = milliseconds([job.run for job in jobs], seconds)
         results[task] = {
             form: job.figures
@@ -210,36 +178,39 @@ def as_text(report: dict[str, Any]) -> str:
     return "\n".join([*lines, f"\nWarm predict, 10 to 100 points: {report['predict_ms']:.2f} ms"])
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--json", action="store_true", help="Print one JSON object.")
-    parser.add_argument("--only", default="", help="Run the cases whose names hold this text.")
-    parser.add_argument("--seconds", type=float, default=2, help="Time to spend on each figure.")
-    options = parser.parse_args()
-    keep_freed_memory()  # As the `metafun` command does. It serves both forms.
-    jax.config.update("jax_enable_compilation_cache", False)
-
-    rate, cases = matmul_rate(options.seconds), {}
-    with tempfile.TemporaryDirectory() as folder:
-        features, random = Path(folder, "features.npz"), np.random.default_rng(0)
-        labels = np.repeat(np.arange(100), 100)
-        x = random.normal(size=(100, 640))[labels] + 2 * random.normal(size=(len(labels), 640))
-        np.savez(features, x=x.astype(np.float32), y=labels)
-        for name, arguments in CASES.items():
-            if options.only in name:
-                given = [f"--data={features}" if each == FEATURES else each for each in arguments]
-                config = configure(workdir=Path(folder, name), **flags.parse(TRAIN_OPTIONS, given))
-                cases[name] = measure(config, rate, options.seconds)
-        latency = predict_ms(Path(folder, "predict"), options.seconds)
-    report = {
+def time_recipes(configs: dict[str, Config], folder: Path, seconds: float) -> dict[str, Any]:
+    rate = matmul_rate(seconds)
+    return {
         "device": jax.devices()[0].device_kind,
         "devices": jax.device_count(),
         "jax": jax.__version__,
         "matmul_gflops": rate / 1e9,
-        "cases": cases,
-        "predict_ms": latency,
+        "cases": {name: measure(config, rate, seconds) for name, config in configs.items()},
+        "predict_ms": predict_ms(folder / "predict", seconds),
     }
-    print(json.dumps(report) if options.json else as_text(report))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to each recipe.")
+    parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+    parser.add_argument("--only", default="", help="Run the recipes whose names match this.")
+    parser.add_argument("--seconds", type=float, default=2, help="Time to spend on each figure.")
+    parser.add_argument("--target", choices=["h100"], help="Compile for this GPU, and count.")
+    parser.add_argument("--check", action="store_true", help="With --target: fail if over budget.")
+    options, extra = parser.parse_known_args()
+    keep_freed_memory()  # As the `metafun` command does. It serves both forms.
+    jax.config.update("jax_enable_compilation_cache", False)
+
+    with tempfile.TemporaryDirectory() as folder:
+        configs = dict(recipes(Path(folder), options.only, extra))
+        if options.target:
+            report = gpu_programs.count_recipes(configs, with_plain=not options.check)
+        else:
+            report = time_recipes(configs, Path(folder), options.seconds)
+    show = json.dumps if options.json else gpu_programs.as_text if options.target else as_text
+    print(show(report))
+    if options.target and options.check and (excess := gpu_programs.over_budget(report)):
+        sys.exit("\n".join(excess))
 
 
 if __name__ == "__main__":

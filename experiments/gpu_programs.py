@@ -1,16 +1,19 @@
 """Compiles training steps for an H100 on a machine that has none, and counts what is in them."""
 
 import collections
-import dataclasses
+import math
 import re
-from typing import NamedTuple
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
 from unittest import mock
 
 import jax
 import numpy as np
 from jax.experimental import topologies
+from recipes import plain_form
 
-from metafun_jax import Model
+from metafun_jax import Config, Model
 from metafun_jax.models.weights import Structure, weights_of
 from metafun_jax.studies.costs import peak_bytes
 from metafun_jax.training import sharding
@@ -22,8 +25,10 @@ H100 = """
 platform_name: "CUDA"
 device_description_str: "NVIDIA H100 80GB HBM3"
 dnn_version_info { major: 9 minor: 10 }
+runtime_version { major: 13 }
 gpu_device_info {
   cuda_compute_capability { major: 9 minor: 0 }
+  driver_version: "13.0.0" runtime_version: "13.0.0"
   core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98
   threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
   registers_per_core_limit: 65536 registers_per_block_limit: 65536
@@ -33,6 +38,10 @@ gpu_device_info {
   device_memory_size: 85000000000 memory_bandwidth: 3350000000000
 }
 """
+_STEPS = 2000  # Enough to tell how often a run uses each of its programs.
+_MOST_LAUNCHES = {("default, sinusoid", 1): 300}
+_LONGEST_LOOP = 6  # That of the iterations. A longer one would be over rows.
+_COLUMNS = {"dispatches": "Dispatches", "unknown_loops": "Unknown loops", "peak_mib": "Peak, MiB"}
 
 # These only name or regroup buffers, or mark the end of a launch that was counted at its start.
 _FREE = re.compile(
@@ -77,26 +86,87 @@ def count(program: str) -> Counts:
     return Counts(operations.total(), loops.count(None), longest, collectives)
 
 
-def compile_step(trainer: Trainer, model: Model, gpus: int) -> jax.stages.Compiled:
-    devices = topologies.get_topology_desc(
-        "h100", "cuda", target_config=H100, topology=f"1x1x{gpus}"
-    ).devices
-    batch_size = trainer.options.batch_size + -trainer.options.batch_size % gpus
-    options = dataclasses.replace(trainer.options, batch_size=batch_size)
-    stepper = Stepper(Structure(model), trainer.sampler, options)
-    arguments = jax.eval_shape(stepper.start, weights_of(model)), next(stepper.feed.inputs([0]))
-    with mock.patch.object(
-        sharding, "_mesh", lambda: jax.sharding.Mesh(np.array(devices), "episodes")
-    ):
-        place = sharding.replicated()
-        shapes = jax.tree.map(
-            lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=place), arguments
+def count_programs(trainer: Trainer, model: Model, gpus: int) -> list[dict[str, Any]]:
+    """Of the program that takes most steps, then of any that takes those with a warm start."""
+    cards = topologies.get_topology_desc("h100", "cuda", target_config=H100, topology=f"1x1x{gpus}")
+    mesh = jax.sharding.Mesh(np.array(cards.devices), "episodes")
+
+    def shapes(tree: Any, place: jax.sharding.Sharding) -> Any:
+        return jax.tree.map(
+            lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=place),
+            jax.eval_shape(lambda tree: tree, tree),
         )
-        step = jax.jit(stepper._step, donate_argnums=0, out_shardings=place)
+
+    with mock.patch.multiple(sharding, _mesh=lambda: mesh, put=shapes):
+        stepper = Stepper(Structure(model), trainer.sampler, trainer.options)
+        state = shapes(jax.eval_shape(stepper.start, weights_of(model)), sharding.replicated())
+        inputs = list(stepper.inputs(range(_STEPS)))
+        return [
+            _compile_and_count(program.lower(state, inputs[0].item)) | {"share": uses / _STEPS}
+            for program, uses in collections.Counter(each.program for each in inputs).most_common()
+        ]
+
+
+def _compile_and_count(lowered: jax.stages.Lowered) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as dump:
         # Tuning needs the card. Without it, XLA takes each product's default kernel.
-        return step.lower(*shapes).compile({"xla_gpu_autotune_level": "0"})
+        compiled = lowered.compile({"xla_gpu_autotune_level": "0", "xla_dump_to": dump})
+        sequence = max(Path(dump).glob("*.thunk_sequence.txt")).read_text()
+    # These are what the host starts one by one. A whole CUDA graph is one of them.
+    dispatches = len(re.findall(r"^\d+: k", sequence, re.MULTILINE))
+    counts = count(compiled.as_text())._asdict()
+    return counts | {"dispatches": dispatches, "peak_mib": peak_bytes(compiled) / 2**20}
 
 
-def measure(trainer: Trainer, model: Model, gpus: int) -> dict:
-    compiled = compile_step(trainer, model, gpus)
-    return count(compiled.as_text())._asdict() | {"peak_mib": peak_bytes(compiled) / 2**20}
+def count_recipes(configs: dict[str, Config], with_plain: bool) -> list[dict[str, Any]]:
+    rows = []
+    for name, config in configs.items():
+        trainer = Trainer(config, None, None)
+        model = trainer.structure(trainer.saved["latest"])
+        for gpus in (1, 8):
+            row = {"recipe": name, "gpus": gpus, "ours": count_programs(trainer, model, gpus)}
+            if with_plain:
+                row["plain"] = count_programs(trainer, plain_form(model), gpus)
+            rows.append(row)
+    return rows
+
+
+def over_budget(rows: list[dict[str, Any]]) -> list[str]:
+    excess = []
+    for row in rows:
+        programs, name = row["ours"], f"{row['recipe']} on {row['gpus']}"
+        collectives = {"all-reduce": 1} if row["gpus"] > 1 else {}
+        if any(each["unknown_loops"] or each["longest_loop"] > _LONGEST_LOOP for each in programs):
+            excess.append(f"{name} has a long loop, or one of unknown length")
+        if any(each["collectives"] != collectives for each in programs):
+            excess.append(f"{name} has other collectives than {collectives}")
+        if any(each["dispatches"] > 1 + 2 * len(collectives) for each in programs):
+            excess.append(f"{name} has launches outside its CUDA graph")
+        if _mean_launches(programs) > _MOST_LAUNCHES.get((row["recipe"], row["gpus"]), math.inf):
+            excess.append(f"{name} has {_mean_launches(programs):.0f} launches a step")
+    return excess
+
+
+def _mean_launches(programs: list[dict[str, Any]]) -> float:
+    return sum(each["share"] * each["launches"] for each in programs)
+
+
+def as_text(rows: list[dict[str, Any]]) -> str:
+    def cells(programs: list[dict[str, Any]]) -> list[str]:
+        launches = f"{_mean_launches(programs):.0f}"
+        if len(programs) > 1:
+            launches += f" ({' or '.join(str(each['launches']) for each in programs)})"
+        most = {key: max(each[key] for each in programs) for key in _COLUMNS}
+        collectives = ", ".join(f"{n} {kind}" for kind, n in programs[0]["collectives"].items())
+        return [launches, *(f"{most[key]:.0f}" for key in _COLUMNS), collectives or "none"]
+
+    lines = [
+        f"Counts from the compiler of jax {jax.__version__}, for H100s. Pairs are ours / plain.\n",
+        f"| Recipe | GPUs | Launches a step | {' | '.join(_COLUMNS.values())} | Collectives |",
+        "|---" * (4 + len(_COLUMNS)) + "|",
+    ]
+    for row in rows:
+        forms = [cells(row[form]) for form in ("ours", "plain") if form in row]
+        pairs = " | ".join(map(" / ".join, zip(*forms, strict=True)))
+        lines.append(f"| {row['recipe']} | {row['gpus']} | {pairs} |")
+    return "\n".join(lines)

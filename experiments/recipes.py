@@ -1,6 +1,7 @@
 """What the benchmark measures: recipes on generated data, and the plain form of their models."""
 
 import copy
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -36,10 +37,10 @@ RECIPES = {
 
 
 def recipes(folder: Path, only: str, extra: list[str]) -> Iterator[tuple[str, Config]]:
-    """Those whose names hold `only`, with the `extra` flags. Their data is written to `folder`."""
+    """Those whose names match `only`, with the `extra` flags. Their data is written to `folder`."""
     _write_data(folder)
     for name, recipe in RECIPES.items():
-        if only in name:
+        if re.search(only, name):
             given = [flag.format(data=folder, paper=HERE / "paper") for flag in recipe.split()]
             yield (
                 name,

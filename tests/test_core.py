@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import assert_close
+from rounding import rounding_like
 
 from metafun_jax.core import iterate, pool_with, represent, squared_distances
 from metafun_jax.core.losses import anytime_weights, sample_iterations
@@ -57,8 +58,8 @@ def test_sampled_iterations_are_unbiased():
 def test_distances_stay_accurate_far_from_the_origin_and_under_bfloat16(width):
     points = (1000 + 0.1 * np.random.default_rng(0).normal(size=(6, width))).astype(np.float32)
     exact = ((points[:, None].astype(float) - points) ** 2).sum(-1)
-    with jax.default_matmul_precision("BF16_BF16_F32"):
-        distances = squared_distances(jnp.array(points), jnp.array(points))
+    with rounding_like("tpu"), jax.default_matmul_precision("BF16_BF16_F32"):
+        distances = jax.jit(lambda x: squared_distances(x, x))(points)
     assert_close(distances, exact, 1e-5)
     assert distances.min() >= 0
 

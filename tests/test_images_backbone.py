@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from flax import nnx
 from helpers import assert_close
+from rounding import rounding_like
 
 from metafun_jax.layers.augmentation import augment
 from metafun_jax.layers.backbones import Conv4
@@ -59,13 +60,17 @@ def test_images_share_no_statistics(backbone):
     assert not np.allclose(features(IMAGES)[0], features(IMAGES)[1])
 
 
-def test_bfloat16_training_has_a_gradient_near_the_float32_one(backbone):
+def test_bfloat16_training_has_a_gradient_near_the_float32_one():
+    backbone = nnx.jit(lambda: Conv4((20, 20, 3), 8, rngs=nnx.Rngs(0)))()
+
     def gradient():
         return jax.jit(jax.grad(lambda model: jnp.sin(model(IMAGES)).sum()))(backbone)
 
     exact = gradient()
-    with jax.default_matmul_precision("BF16_BF16_F32"):
-        assert_close(gradient(), exact, tolerance=0.2)
+    with rounding_like("tpu"), jax.default_matmul_precision("BF16_BF16_F32"):
+        rounded = gradient()
+    assert_close(rounded, exact, tolerance=0.2)
+    assert not np.array_equal(rounded.blocks[1].kernel[...], exact.blocks[1].kernel[...])
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])

@@ -175,7 +175,7 @@ def test_steps_move_nothing_to_or_from_the_host_and_fuse_without_change(classes)
         stepper, start = trainer.stepper, trainer.state
         stepper.fused = fused
         with jax.transfer_guard("disallow"):
-            states.append(stepper.advance(start, stepper.feed.inputs(range(3)), 3))
+            states.append(stepper.advance(start, stepper.inputs(range(3)), 3))
         assert start.step.is_deleted() and states[-1].step == 3  # The state is donated.
     assert_close(states[0].loss_sum, states[1].loss_sum)
 

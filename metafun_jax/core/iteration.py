@@ -39,6 +39,7 @@ def iterate(
     *,
     retention: ArrayLike = 1.0,
     warm_start: ArrayLike | None = None,
+    longest_warm_start: int | None = None,
     history: bool = False,
     remat: bool = False,
     inline: bool = False,
@@ -55,6 +56,7 @@ def iterate(
       retention: S <- retention S + u. The paper has 1; less draws r back towards r0.
       warm_start: a number of iterations, which may be traced, to run first and without
         gradients. Training from there teaches the update to be stable past T.
+      longest_warm_start: a bound on `warm_start`. With it, a GPU runs a loop of known length.
       history: return S after 0, 1, ..., T iterations, along a new first axis.
       remat: recompute each iteration in the backward pass instead of storing it.
       inline: compile each iteration on its own, which spares the gradient its copies into and out
@@ -78,11 +80,28 @@ def iterate(
 
     run = functools.partial(unroll, step, history=history, remat=remat, inline=inline)
     if warm_start is not None:
-        start = jax.lax.stop_gradient(jax.lax.fori_loop(0, warm_start, lambda _, s: step(s), start))
+        start = jax.lax.stop_gradient(_repeat(step, start, warm_start, longest_warm_start, inline))
     if warm_start is not None or num_iters == 0:
         return run(start, num_iters)
     totals = run(first, num_iters - 1)
     return jnp.concatenate([start[None], totals]) if history else totals
+
+
+def _repeat(
+    step: Callable[[Array], Array], start: Array, count: ArrayLike, most: int | None, inline: bool
+) -> Array:
+    """Applies `step` a traced number of times. A GPU would wait for the host after each of them."""
+
+    def until_done() -> Array:
+        return jax.lax.fori_loop(0, count, lambda _, value: step(value), start)
+
+    def masked() -> Array:
+        def step_if_due(done: Array, value: Array) -> Array:
+            return jnp.where(done < count, step(value), value)
+
+        return jax.lax.fori_loop(0, most, step_if_due, start, unroll=inline)
+
+    return jax.lax.platform_dependent(cuda=masked, default=until_done) if most else until_done()
 
 
 def unroll(

@@ -40,6 +40,8 @@ class Episode(NamedTuple):
     batch_key: PRNGKeyArray | None = None
     # The most real points that context and targets hold together, if that is known.
     max_points: Size | None = None
+    # Set to 1 by a trainer that has found `Model.starts_warm` false for this step.
+    starts_cold: Size | None = None
 
     @property
     def context(self) -> Context:

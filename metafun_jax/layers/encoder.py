@@ -76,7 +76,10 @@ class FunctionalEncoder(Learner):
         loss: Callable[[Any, Array], Array] = lambda prediction, y: prediction.loss(y),
         warm_start: Array | None = None,
     ) -> tuple[PyTree, Array]:
-        """`decode` and the pointwise `loss` serve updates that look at the current prediction."""
+        """`decode` and the pointwise `loss` serve updates that look at the current prediction.
+
+        `warm_start` is at most twice `num_iters`.
+        """
         embedded = self.pooling.embed(context.x)
         keys = self.pooling.keys(embedded)
         pool, density = self.pooling.context_operator(embedded, keys, context)
@@ -100,6 +103,7 @@ class FunctionalEncoder(Learner):
             num_iters=num_iters,
             retention=1.0 if self.retention is None else jax.nn.sigmoid(self.retention[...]),
             warm_start=warm_start,
+            longest_warm_start=2 * num_iters,
             history=history,
             remat=self.remat,
             inline=key is not None and num_iters <= _MOST_INLINED and not self.remat,

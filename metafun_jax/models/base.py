@@ -22,6 +22,13 @@ class Model(Learner):
         prediction = self.predict(state, episode.x_target, key=predict_key)
         return masked_mean(prediction.loss(episode.y_target), episode.target_mask)
 
+    def starts_warm(self, key: PRNGKeyArray) -> Bool[Array, ""] | None:
+        """Whether `loss` with this key begins with extra iterations, or None if it never does.
+
+        A GPU trainer asks this on the host, and runs a shorter program for the other steps.
+        """
+        return None
+
     def penalty(self) -> Float[Array, ""] | float:
         """The part of the loss that depends on the weights alone."""
         return 0.0
@@ -38,7 +45,7 @@ class Model(Learner):
         episode_mask: Bool[Array, "*batch"] | None = None,
     ) -> Float[Array, ""]:
         """The mean loss over any batch axes, plus the penalty. A `key` turns on training noise."""
-        key, batch_key = split_key(key, 2)
+        key, batch_key = split_loss_key(key)
         episodes = episodes.completed().cleaned()
         valid = _has_valid_labels(episodes)
         losses = map_tasks(
@@ -50,6 +57,11 @@ class Model(Learner):
         if losses.shape != episodes.context_mask.shape[:-1]:
             raise MetaFunError("task_loss must return one number for an episode")
         return jnp.where(valid, losses, jnp.nan).mean(where=episode_mask) + self.penalty()
+
+
+def split_loss_key(key: PRNGKeyArray | None) -> list[PRNGKeyArray | None]:
+    """One key to share out among the episodes, and the `batch_key` that all of them get."""
+    return split_key(key, 2)
 
 
 def _has_valid_labels(episodes: Episode) -> Bool[Array, "*batch"] | bool:

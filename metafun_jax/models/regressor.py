@@ -17,6 +17,7 @@ from metafun_jax.layers.pooling import Pooling
 from metafun_jax.layers.representation import Representation
 from metafun_jax.layers.residual import ResidualNetwork
 from metafun_jax.layers.updates import Update
+from metafun_jax.models.base import split_loss_key
 from metafun_jax.models.metafun import MetaFun, make_encoder, make_pooling
 
 
@@ -119,7 +120,7 @@ class MetaFunRegressor(MetaFun):
             self.num_iters,
             self.config.anytime,
             adapt_key,
-            self._warm_start(warm_key),
+            None if episode.starts_cold else self._warm_start(warm_key),
         )
         sets = [(episode.x_target, episode.y_target, episode.target_mask)]
         if self.config.context_loss:
@@ -135,6 +136,11 @@ class MetaFunRegressor(MetaFun):
             return jnp.sum(weights * self.predict_task(memory, total, x, predict_key).loss(y))
 
         return self.iterations_loss(adapted, loss, iteration_key)
+
+    def starts_warm(self, key: PRNGKeyArray) -> Array | None:
+        warm_key, _ = split_key(split_loss_key(key)[1], 2)
+        count = self._warm_start(warm_key)
+        return None if count is None else count > 0
 
     def _warm_start(self, key: PRNGKeyArray | None) -> Array | None:
         """Mostly 0; in a `warm_starts` share of the steps, uniform on 1..2T."""

@@ -16,11 +16,14 @@ _MOST_ROUNDING = 0.01  # Of a column's spread.
 
 
 class Wrapper(Model):
-    """Leaves the number of iterations and the penalty to the model inside."""
+    """Leaves the number of iterations, warm starts and the penalty to the model inside."""
 
     def __init__(self, inner: Model):
         self.inner = inner
         self.num_iters = inner.num_iters
+
+    def starts_warm(self, key: PRNGKeyArray) -> Array | None:
+        return self.inner.starts_warm(key)
 
     def penalty(self) -> Float[Array, ""] | float:
         return self.inner.penalty()

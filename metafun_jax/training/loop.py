@@ -116,7 +116,7 @@ class Trainer:
         progress, options, reporter = self.progress, self.options, self.reporter
         if not progress.rows and self.validate:
             self._log({"step": 0, **self.meter.now()})  # The starting weights compete too.
-        inputs = self.stepper.feed.inputs(range(progress.step, options.steps))
+        inputs = self.stepper.inputs(range(progress.step, options.steps))
         # The first step compiles, so a trace starts after it.
         trace_at = progress.step + 1 if options.profile else None
         stride, stopping, dismissed = 1, 0, 0

@@ -14,6 +14,11 @@ def _mesh() -> Mesh:
     return Mesh(np.array(jax.devices()), "episodes")
 
 
+def platform() -> str:
+    """cpu, gpu or tpu."""
+    return _mesh().devices[0].platform
+
+
 def replicated() -> NamedSharding:
     return NamedSharding(_mesh(), PartitionSpec())
 
@@ -24,7 +29,7 @@ def by_episode() -> NamedSharding:
 
 def padded_size(batch_size: int) -> int:
     """The next size that the devices share evenly."""
-    return batch_size + -batch_size % jax.device_count()
+    return batch_size + -batch_size % _mesh().size
 
 
 def put(tree: PyTree, sharding: NamedSharding) -> PyTree:

@@ -1,5 +1,6 @@
 """The compiled training step: sample, differentiate, update."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -12,7 +13,8 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 from metafun_jax.config import TrainingConfig
 from metafun_jax.core.precision import careful_products
 from metafun_jax.core.products import computed_once
-from metafun_jax.data.episode import Episode, is_image
+from metafun_jax.data.episode import Episode, Size, is_image
+from metafun_jax.data.host import on_host
 from metafun_jax.data.samplers import HostSampler, Sampler
 from metafun_jax.models.weights import Structure, Weights
 from metafun_jax.training import sharding
@@ -22,6 +24,10 @@ from metafun_jax.training.optimizer import global_norm, make_optimizer
 _EPISODE_STREAM, _NOISE_STREAM = 1, 2
 # For each --compute_dtype. Products that ask for full precision, as distances do, keep it.
 _PRECISIONS = {"float32": "float32", "tensorfloat32": "tensorfloat32", "bfloat16": "BF16_BF16_F32"}
+GPU_OPTIONS = {
+    # Triton cannot tile every product that XLA fuses for it, and tuning it takes most of a compile.
+    "xla_gpu_enable_triton_gemm": False,
+}
 
 
 class TrainState(NamedTuple):
@@ -39,6 +45,13 @@ class TrainState(NamedTuple):
         return self.weights | self.average
 
 
+class Input(NamedTuple):
+    """For one step: the shortest compiled program that takes it, and an item of the feed."""
+
+    program: jax.stages.Wrapped
+    item: Sampler | Episode
+
+
 class Stepper:
     """Advances a `TrainState`. All randomness is a function of the seed and the step."""
 
@@ -53,13 +66,22 @@ class Stepper:
         self.optimizer = make_optimizer(config, structure.decays, cycle_start)
         self.batch_size = sharding.padded_size(config.batch_size)
         self.feed = Feed(sampler, self._episode_keys)
-        # Many steps a dispatch are faster, but on CPU convolutions crawl inside a loop.
-        images = is_image(episode_shapes(sampler).x_context.shape[2:])
-        self.fused = not (self.feed.on_host or (images and jax.default_backend() == "cpu"))
-        self.one_step, self.many_steps = (
-            jax.jit(function, donate_argnums=0, out_shardings=sharding.replicated())
-            for function in (self._step, self._steps)
+        # Many steps a dispatch are faster. But a GPU waits for the host in each trip of a loop of
+        # unknown length, and on a CPU convolutions crawl inside one.
+        images, platform = (
+            is_image(episode_shapes(sampler).x_context.shape[2:]),
+            sharding.platform(),
         )
+        self.fused = not (self.feed.on_host or platform == "gpu" or (images and platform == "cpu"))
+        self._splits_warm_steps = platform == "gpu"
+        compiled = functools.partial(
+            jax.jit,
+            donate_argnums=0,
+            out_shardings=sharding.replicated(),
+            compiler_options=GPU_OPTIONS if platform == "gpu" else None,
+        )
+        self.one_step, self.many_steps = compiled(self._step), compiled(self._steps)
+        self.cold_step = compiled(functools.partial(self._step, starts_cold=Size(1)))
 
     def start(self, weights: Weights) -> TrainState:
         params = {name: weights[name] for name in self.structure.trainable}
@@ -67,15 +89,20 @@ class Stepper:
         average = params if self.config.average_decay else {}
         return TrainState(weights, average, self.optimizer.init(params), never, zero, never, zero)
 
-    def advance(
-        self, state: TrainState, inputs: Iterator[Sampler | Episode], count: int
-    ) -> TrainState:
-        """Takes `count` steps, on the next of `feed.inputs`. It does not wait for the device."""
+    def inputs(self, steps: range) -> Iterator[Input]:
+        starts_warm = jax.jit(self._starts_warm)
+        for step, item in zip(steps, self.feed.inputs(steps), strict=True):
+            with on_host():
+                warm = starts_warm(step) if self._splits_warm_steps else None
+            yield Input(self.one_step if warm is None or warm else self.cold_step, item)
+
+    def advance(self, state: TrainState, inputs: Iterator[Input], count: int) -> TrainState:
+        """Takes `count` steps, on the next of `inputs`. It does not wait for the device."""
         if self.fused:
             steps = jax.device_put(count, sharding.replicated())
-            return self.many_steps(state, next(inputs), steps)
-        for item in itertools.islice(inputs, count):
-            state = self.one_step(state, item)
+            return self.many_steps(state, next(inputs).item, steps)
+        for program, item in itertools.islice(inputs, count):
+            state = program(state, item)
         return state
 
     def _key(self, stream: int, step: ArrayLike) -> PRNGKeyArray:
@@ -86,12 +113,17 @@ class Stepper:
     def _episode_keys(self, step: ArrayLike) -> PRNGKeyArray:
         return episode_keys(self._key(_EPISODE_STREAM, step), 0, self.batch_size)
 
+    def _starts_warm(self, step: ArrayLike) -> Array | None:
+        return self.structure(self.structure.shapes).starts_warm(self._key(_NOISE_STREAM, step))
+
     def _steps(self, state: TrainState, item: Sampler, count: Int[Array, ""]) -> TrainState:
         return jax.lax.fori_loop(0, count, lambda _, state: self._step(state, item), state)
 
     @careful_products()
-    def _step(self, state: TrainState, item: Sampler | Episode) -> TrainState:
-        episodes = batch_of(item, self._episode_keys(state.step))
+    def _step(
+        self, state: TrainState, item: Sampler | Episode, starts_cold: Size | None = None
+    ) -> TrainState:
+        episodes = batch_of(item, self._episode_keys(state.step))._replace(starts_cold=starts_cold)
         real = jnp.arange(self.batch_size) < self.config.batch_size
 
         def loss_of(params: Weights) -> Array:
