@@ -110,8 +110,9 @@ def count_programs(trainer: Trainer, model: Model, gpus: int) -> list[dict[str, 
 def _compile_and_count(lowered: jax.stages.Lowered) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as dump:
         # Tuning needs the card. Without it, XLA takes each product's default kernel.
-        compiled = lowered.compile({"xla_gpu_autotune_level": "0", "xla_dump_to": dump})
-        sequence = max(Path(dump).glob("*.thunk_sequence.txt")).read_text()
+        options = {"xla_gpu_autotune_level": "0", "xla_dump_hlo_pass_re": "command-buffer"}
+        compiled = lowered.compile(options | {"xla_dump_to": dump})
+        sequence = max(Path(dump).glob("*.thunk_sequence_after_thunk_passes.txt")).read_text()
     # These are what the host starts one by one. A whole CUDA graph is one of them.
     dispatches = len(re.findall(r"^\d+: k", sequence, re.MULTILINE))
     counts = count(compiled.as_text())._asdict()

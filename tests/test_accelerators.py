@@ -69,9 +69,8 @@ def test_a_gpu_takes_the_same_steps_with_its_two_programs(tmp_path, monkeypatch)
         losses.append(stepper.advance(state, iter(inputs), 12).loss_sum)
     assert_close(*losses, 1e-5)
     assert {each.program for each in inputs} == {stepper.one_step, stepper.cold_step}
-    for program in (stepper.one_step, stepper.cold_step):
-        traced = program.trace(trainer.state, inputs[0].item)
-        assert "stablehlo.while" not in traced.lower(lowering_platforms=("cuda",)).as_text()
+    for program, warms_up in ((stepper.one_step, True), (stepper.cold_step, False)):
+        assert ("while[" in str(program.trace(trainer.state, inputs[0].item).jaxpr)) == warms_up
 
 
 @pytest.mark.parametrize("count", [0, 1, 4])

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from typing import Any
 
 import jax
 from jaxlib import xla_client
@@ -15,4 +16,5 @@ def on_host() -> contextlib.AbstractContextManager:
 @functools.cache
 def _host() -> jax.Device:
     # JAX starts no CPU backend of its own under JAX_PLATFORMS=cuda.
-    return xla_client.make_cpu_client(num_devices=1).local_devices()[0]
+    client: Any = xla_client.make_cpu_client(num_devices=1)
+    return client.local_devices()[0]

@@ -29,7 +29,7 @@ class Representation:
 
     def times(self, matrix: Float[Array, "channels width"]) -> Float[Array, "points ... width"]:
         """r @ matrix. Where it can, this multiplies the context's few rows and pools the result."""
-        if not isinstance(self.pool, MatrixPool):
+        if not isinstance(self.pool, MatrixPool) or self.change is None:
             return project(self.value(), matrix)
         return self.initial @ matrix + self.pool(project(self.change, matrix))
 

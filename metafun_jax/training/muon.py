@@ -35,7 +35,7 @@ def scale_by_muon() -> optax.GradientTransformation:
             stack = _orthogonalise(jnp.stack([matrices[place] for place in alike]), state.ns_coeffs)
             for place, matrix in zip(alike, stack, strict=True):
                 matrices[place] = matrix
-        return structure.unflatten(matrices), state._replace(count=count, mu=momentum)
+        return jax.tree.unflatten(structure, matrices), state._replace(count=count, mu=momentum)
 
     return optax.GradientTransformation(optax.contrib.scale_by_muon().init, update)
 
