@@ -41,6 +41,7 @@ from metafun_jax.studies.compare import HEADER, compare, run_comparison, tabulat
 from metafun_jax.studies.jobs import run_entries
 from metafun_jax.studies.report import Report, check_report, markdown, with_interval
 from metafun_jax.studies.search import search
+from metafun_jax.training.signals import Deadline
 
 HERE = Path(__file__).parent
 Flags = dict[str, Any]
@@ -104,7 +105,8 @@ def sinusoid(options: Flags) -> None:
     x, grid = np.array(task.context_x), np.linspace(-5, 5, 400)
     y, truth = (task.amplitude * np.sin(points - task.phase) for points in (x, grid))
     curves = {}
-    for name, (outcome,) in run_entries(jobs, lambda _: ()).items():
+    outcomes = run_entries(jobs, lambda _: (), stop=Deadline(study.max_minutes))
+    for name, (outcome,) in outcomes.items():
         if outcome.run is None:
             raise MetaFunError(f"{name} diverged; lower --learning_rate, in another --workdir")
         model = load(outcome.job.config.workdir).model
