@@ -8,9 +8,11 @@ from jax import lax
 from jax._src.interpreters import mlir
 
 # Bits of mantissa that a factor keeps. A TPU's HIGH takes two bfloat16 numbers for one.
+BFLOAT16 = {lax.DotAlgorithmPreset.BF16_BF16_F32: 7}
 BITS = {
-    "tpu": {None: 7, lax.Precision.DEFAULT: 7, lax.Precision.HIGH: 15},
-    "gpu": {None: 10, lax.Precision.DEFAULT: 10, lax.Precision.HIGH: 10},
+    "cpu": {},
+    "tpu": {None: 7, lax.Precision.DEFAULT: 7, lax.Precision.HIGH: 15} | BFLOAT16,
+    "gpu": {None: 10, lax.Precision.DEFAULT: 10, lax.Precision.HIGH: 10} | BFLOAT16,
 }
 
 
@@ -20,7 +22,7 @@ def rounding_like(device):
 
     On a real accelerator, they round as that does.
     """
-    bits = BITS[device] | {lax.DotAlgorithmPreset.BF16_BF16_F32: 7}
+    bits = BITS[device]
 
     def lower(exact, ctx, *factors, precision, **params):
         asked = precision[0] if isinstance(precision, tuple) else precision
