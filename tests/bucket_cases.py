@@ -13,7 +13,8 @@ import bucket_emulator
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import CLASSIFICATION, as_flags, metrics, saved, start
+from helpers import CLASSIFICATION, as_flags, assert_close, metrics, saved, start
+from test_sharding import ends, two_hosts
 
 from metafun_jax import MetaFunError, configure, evaluate, load, train
 from metafun_jax.errors import RunBusy
@@ -114,6 +115,16 @@ def test_a_killed_run_resumes_bit_identical_and_every_command_reads_it(
     np.testing.assert_equal(saved(tmp_path / "tuned")[0]["initial"], saved(workdir)[0]["best"])
 
 
+def test_two_hosts_save_in_a_bucket(classification_run, features_file):
+    workdir = remote("hosts")
+    options = CLASSIFICATION | {"data": features_file, "profile": True}
+    codes, errors = ends(two_hosts(workdir, options, script=QUICK_LEASE))
+    assert codes == [0, 0] and saved_steps(workdir) == [20, 10], errors
+    assert_close(metrics(workdir), metrics(classification_run))
+    assert load(workdir, checkpoint="latest").step == 20
+    assert (workdir / "tensorboard/plugins/profile").exists()
+
+
 def test_a_stored_run_works_once_it_is_copied_to_a_bucket():
     run = STORED / "1/regressor/run"
     np.testing.assert_equal(saved(copy(run, "stored")), saved(run))
@@ -192,7 +203,9 @@ def test_metrics_are_uploaded_now_and_then_and_not_for_each_row(monkeypatch):
     monkeypatch.setattr(bucket, "UPLOAD_SECONDS", 0.05)
     log = MetricsLog(workdir, rows[:5])
     log.append(rows[5])
-    while len(metrics(workdir)) != 6:  # With no further row to set it off.
+    deadline = time.monotonic() + 60
+    while (workdir / "metrics.jsonl").read_bytes().count(b"\n") != 6:  # No later row sets it off.
+        assert time.monotonic() < deadline
         time.sleep(0.01)
     log.close()
     old, new = sorted((workdir / "tensorboard").iterdir())
