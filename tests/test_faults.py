@@ -29,8 +29,13 @@ def wait_for(process, condition):
         time.sleep(0.001)
 
 
+def wait_for_training(process):
+    while (line := process.stderr.readline()) and not line.startswith(("step ", "Resuming")):
+        assert "Traceback" not in line
+
+
 def wait_for_a_save(process, workdir):
-    process.stderr.readline(), process.stderr.readline()
+    wait_for_training(process)
     left = set(workdir.glob("checkpoints/*-tmp*"))  # By the last kill, until the next save.
     wait_for(process, lambda: set(workdir.glob("checkpoints/*-tmp*")) - left)
 
@@ -50,7 +55,7 @@ def test_after_sigkill_the_same_command_ends_bit_identical(regression_run, tmp_p
             if saving:
                 wait_for_a_save(process, workdir)
             else:
-                process.stderr.readline(), process.stderr.readline()
+                wait_for_training(process)
             time.sleep(rng.uniform(0, 0.08 if saving else 2))
             process.kill()
             assert "Traceback" not in process.communicate()[1]

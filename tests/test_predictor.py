@@ -217,8 +217,8 @@ def test_a_model_with_no_std_replaces_its_own_predictions(tmp_path, cli):
 
 def test_a_newer_format_is_refused(regression_run, tmp_path):
     record = shutil.copytree(regression_run, tmp_path / "run") / "config.json"
-    record.write_text(json.dumps({"format_version": 3}))
-    with pytest.raises(MetaFunError, match=r"format version 3.*upgrade"):
+    record.write_text(json.dumps({"format_version": 99}))
+    with pytest.raises(MetaFunError, match=r"format version 99.*upgrade"):
         load(record.parent)
     record.write_text("<html>")
     with pytest.raises(MetaFunError, match="damaged"):

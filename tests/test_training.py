@@ -36,10 +36,11 @@ def test_a_run_learns_and_leaves_its_record(regression_run):
     assert rows[-1]["val_mse"] < rows[0]["val_mse"] / 10
     best = max(rows, key=lambda row: row["val_log_likelihood"])
     assert load(regression_run).step == best["step"]
-    assert json.loads((regression_run / "config.json").read_text())["format_version"] == 2
+    assert json.loads((regression_run / "config.json").read_text())["format_version"] == 3
     assert sorted(path.name for path in (regression_run / "checkpoints").iterdir()) == [
         "500",
         "600",
+        "initial",
     ]
     for name in ("learning_curve.png", "fit.png"):
         assert (regression_run / name).read_bytes().startswith(b"\x89PNG")

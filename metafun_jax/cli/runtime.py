@@ -35,9 +35,9 @@ def prepare() -> None:
         except OSError:
             pass  # A job with no writable home only compiles again.
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
-    # Orbax logs a traceback for each failure that it also raises, and asyncio one for each of the
-    # reads or writes that failed beside it.
-    for name in ("absl", "asyncio"):
+    # Orbax and gcsfs log a traceback for each failure that they also raise, and asyncio one for
+    # each of the reads or writes that failed beside it.
+    for name in ("absl", "asyncio", "gcsfs"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
     warnings.filterwarnings("ignore", "coroutine .*_background_load")  # After a failed read.
     warnings.showwarning = _show_warning

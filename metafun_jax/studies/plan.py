@@ -14,6 +14,7 @@ from metafun_jax.config import (
     ModelConfig,
     TrainingConfig,
     configure,
+    memory,
 )
 from metafun_jax.config.defaults import MODEL_CONFIGS
 from metafun_jax.config.options import as_text, option_types
@@ -37,6 +38,8 @@ HOOKS = ("model_factory", "episode_fn")
 def separate(kind: type[Study], options: Flags) -> tuple[Study, dict[str, Any]]:
     """The study's own options, and the rest."""
     given = {name: value for name, value in options.items() if value is not None}
+    if "data" in given:
+        given["data"] = memory.named(given["data"])
     study = select(kind, given)
     if not study.workdir:
         raise MetaFunError("--workdir is required: the directory to keep the study in")
