@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from helpers import CLASSIFICATION, metrics, saved
 
-from metafun_jax import MetaFunError, configure, evaluate, load, train
+from metafun_jax import MetaFunError, compare, configure, evaluate, load, train
 from metafun_jax.data.sources import load_dataset
 
 INPUTS = {"task_column": "shop", "x_columns": "day,price,weather"}
@@ -29,6 +29,12 @@ def shops(tmp_path_factory):
 
 def dataset(data, **options):
     return load_dataset(configure(workdir="run", data=data, **options).data)
+
+
+def test_a_study_refuses_data_in_memory_before_it_trains(shops, tmp_path):
+    with pytest.raises(MetaFunError, match="pass the file"):
+        compare(workdir=tmp_path / "study", data=pd.read_csv(shops), **SHOPS)
+    assert not (tmp_path / "study").exists()
 
 
 def test_a_flag_file_is_read_as_the_command_reads_it_and_keywords_win(tmp_path):

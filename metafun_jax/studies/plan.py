@@ -38,8 +38,8 @@ HOOKS = ("model_factory", "episode_fn")
 def separate(kind: type[Study], options: Flags) -> tuple[Study, dict[str, Any]]:
     """The study's own options, and the rest."""
     given = {name: value for name, value in options.items() if value is not None}
-    if "data" in given:
-        given["data"] = memory.named(given["data"])
+    if isinstance(memory.named(given.get("data")), memory.InMemory):
+        raise MetaFunError("a study's runs read their data again, so save it and pass the file")
     study = select(kind, given)
     if not study.workdir:
         raise MetaFunError("--workdir is required: the directory to keep the study in")
