@@ -28,7 +28,7 @@ dnn_version_info { major: 9 minor: 10 }
 runtime_version { major: 13 }
 gpu_device_info {
   cuda_compute_capability { major: 9 minor: 0 }
-  driver_version: "13.0.0" runtime_version: "13.0.0"
+  driver_version: "13.0.0" runtime_version: "13.0.0" compile_time_toolkit_version: "13.0.0"
   core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98
   threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
   registers_per_core_limit: 65536 registers_per_block_limit: 65536
@@ -40,6 +40,8 @@ gpu_device_info {
 """
 _STEPS = 2000  # Enough to tell how often a run uses each of its programs.
 _MOST_LAUNCHES = {("default, sinusoid", 1): 300}
+# XLA keeps Cholesky factors and convolutions out of its CUDA graphs.
+_NOT_ONE_GRAPH = ("default, GP", "default, Conv-4")
 _LONGEST_LOOP = 6  # That of the iterations. A longer one would be over rows.
 _COLUMNS = {"dispatches": "Dispatches", "unknown_loops": "Unknown loops", "peak_mib": "Peak, MiB"}
 
@@ -141,7 +143,9 @@ def over_budget(rows: list[dict[str, Any]]) -> list[str]:
             excess.append(f"{name} has a long loop, or one of unknown length")
         if any(each["collectives"] != collectives for each in programs):
             excess.append(f"{name} has other collectives than {collectives}")
-        if any(each["dispatches"] > 1 + 2 * len(collectives) for each in programs):
+        # The all-reduce stays outside, and so has a graph on either side.
+        most = math.inf if row["recipe"] in _NOT_ONE_GRAPH else 1 + 2 * len(collectives)
+        if any(each["dispatches"] > most for each in programs):
             excess.append(f"{name} has launches outside its CUDA graph")
         if _mean_launches(programs) > _MOST_LAUNCHES.get((row["recipe"], row["gpus"]), math.inf):
             excess.append(f"{name} has {_mean_launches(programs):.0f} launches a step")

@@ -87,6 +87,9 @@ class _PlainModel(Wrapper):
             return Categorical(output)
         return Gaussian(*output[: 2 if self.inner.config.loss == "gaussian" else 1])
 
+    def starts_warm(self, key):
+        return None
+
     def task_loss(self, episode, key):
         return Plain(self.inner).task_loss(episode, key)
 
