@@ -25,6 +25,7 @@ from recipes import plain_form, recipes
 
 from metafun_jax import Config, configure, load, train
 from metafun_jax.cli.runtime import keep_freed_memory
+from metafun_jax.core.precision import careful_products
 from metafun_jax.models.weights import Structure, weights_of
 from metafun_jax.studies.costs import peak_bytes
 from metafun_jax.training import sharding
@@ -63,7 +64,11 @@ def matmul_flops(program: core.Jaxpr) -> int:
             depth = math.prod(equation.invars[0].aval.shape[axis] for axis in axes)
             total += 2 * depth * equation.outvars[0].aval.size
         passes = params["length"] if name == "scan" else int(name != "while")
-        total += passes * sum(map(matmul_flops, core.jaxprs_in_params(params)))
+        inner = list(core.jaxprs_in_params(params))
+        if platforms := params.get("branches_platforms"):  # Only one of these is compiled.
+            here = jax.default_backend().replace("gpu", "cuda")
+            inner = [next(b for b, p in zip(inner, platforms, strict=True) if not p or here in p)]
+        total += passes * sum(map(matmul_flops, inner))
     return total
 
 
@@ -78,7 +83,9 @@ def training_job(trainer: Trainer, structure: Structure, weights: dict) -> Job:
 
     program, item = next(inputs)
     if not stepper.fused:
-        return compiled_job(run, program, state, item)
+        job = compiled_job(run, program, state, item)
+        run(30)  # A GPU meets its second program, and compiles it, before the timing.
+        return job
     step = program.trace(state, item)
     count = jax.device_put(1, sharding.replicated())  # As `advance` passes it: one compilation.
     job = compiled_job(run, stepper.many_steps, state, item, count)
@@ -116,8 +123,8 @@ def milliseconds(runs: list[Callable[[int], Any]], seconds: float) -> list[float
 
 
 def matmul_rate(seconds: float) -> float:
-    """FLOP/s of float32 products at the default precision, at the best of three sizes."""
-    product, rates = jax.jit(jnp.matmul), []
+    """FLOP/s of float32 products at full precision, at the best of three sizes."""
+    product, rates = jax.jit(careful_products()(jnp.matmul)), []
     for side in (512, 1024, 2048) if jax.default_backend() == "cpu" else (2048, 4096, 8192):
         a = jax.random.normal(jax.random.key(0), (side, side))
 

@@ -24,10 +24,8 @@ from metafun_jax.training.optimizer import global_norm, make_optimizer
 _EPISODE_STREAM, _NOISE_STREAM = 1, 2
 # For each --compute_dtype. Products that ask for full precision, as distances do, keep it.
 _PRECISIONS = {"float32": "float32", "tensorfloat32": "tensorfloat32", "bfloat16": "BF16_BF16_F32"}
-GPU_OPTIONS = {
-    # Triton cannot tile every product that XLA fuses for it, and tuning it takes most of a compile.
-    "xla_gpu_enable_triton_gemm": False,
-}
+# Triton cannot tile every product that XLA fuses for it, so cuBLAS takes them all.
+GPU_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
 
 
 class TrainState(NamedTuple):
@@ -68,10 +66,8 @@ class Stepper:
         self.feed = Feed(sampler, self._episode_keys)
         # Many steps a dispatch are faster. But a GPU waits for the host in each trip of a loop of
         # unknown length, and on a CPU convolutions crawl inside one.
-        images, platform = (
-            is_image(episode_shapes(sampler).x_context.shape[2:]),
-            sharding.platform(),
-        )
+        images = is_image(episode_shapes(sampler).x_context.shape[2:])
+        platform = sharding.platform()
         self.fused = not (self.feed.on_host or platform == "gpu" or (images and platform == "cpu"))
         self._splits_warm_steps = platform == "gpu"
         compiled = functools.partial(
