@@ -24,8 +24,12 @@ from metafun_jax.training.optimizer import global_norm, make_optimizer
 _EPISODE_STREAM, _NOISE_STREAM = 1, 2
 # For each --compute_dtype. Products that ask for full precision, as distances do, keep it.
 _PRECISIONS = {"float32": "float32", "tensorfloat32": "tensorfloat32", "bfloat16": "BF16_BF16_F32"}
-# Triton cannot tile every product that XLA fuses for it, so cuBLAS takes them all.
-GPU_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
+GPU_OPTIONS = {
+    # Triton cannot tile every product that XLA fuses for it, so cuBLAS takes them all.
+    "xla_gpu_enable_triton_gemm": False,
+    # Nearly all that follows the all-reduce needs its result. To overlap it only splits the graph.
+    "xla_gpu_disable_async_collectives": "ALLREDUCE",
+}
 
 
 class TrainState(NamedTuple):
