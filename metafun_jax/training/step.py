@@ -29,6 +29,8 @@ GPU_OPTIONS = {
     "xla_gpu_enable_triton_gemm": False,
     # Nearly all that follows the all-reduce needs its result. To overlap it only splits the graph.
     "xla_gpu_disable_async_collectives": "ALLREDUCE",
+    # Our kernels are too small to fill a GPU, so those that are independent run side by side.
+    "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT",
 }
 
 
