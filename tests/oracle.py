@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from metafun_jax.core import Context
 from metafun_jax.core.losses import anytime_weights
+from metafun_jax.core.precision import careful_products
 from metafun_jax.layers import Local
 from metafun_jax.layers.representation import Representation
 from metafun_jax.models.weights import weights_of
@@ -44,6 +45,7 @@ class Plain:
         self.model, self.config, self.w = model, model.config, weights_of(model)
         self.classifies = hasattr(model, "metric")
 
+    @careful_products()
     def history(self, x_context, y, x_target, ways=None, mask=None, key=None):
         """The features, the density, the final r and r after 0..T iterations; context first."""
         config, w, n = self.config, self.w, len(x_context)
@@ -77,6 +79,7 @@ class Plain:
         (r, _), later = jax.lax.scan(step, (r0, jnp.zeros_like(r0[:n])), length=config.num_iters)
         return x, density, r, jnp.concatenate([r0[None], later])
 
+    @careful_products()
     def predict(self, x_context, y, x_target, ways=None, mask=None, history=False, key=None):
         keys = (None, None) if key is None else jax.random.split(key)
         x, density, last, r = self.history(x_context, y, x_target, ways, mask, keys[0])
@@ -87,6 +90,7 @@ class Plain:
 
         return jax.vmap(decode)(r) if history else decode(last)
 
+    @careful_products()
     def task_loss(self, episode, key=None):
         config, n = self.config, len(episode.x_context)
         ways = len(episode.class_mask) if self.classifies else None
@@ -105,6 +109,7 @@ class Plain:
             return loss(last)
         return jax.vmap(loss)(r[1:]) @ anytime_weights(config.num_iters)
 
+    @careful_products()
     def penalty(self):
         config, w, total = self.config, self.w, 0.0
         if config.l2_weight:

@@ -1,5 +1,6 @@
 """The pure functions, with no Flax."""
 
+import functools
 import subprocess
 import sys
 
@@ -109,4 +110,5 @@ def test_products_have_the_derivatives_of_a_plain_product(product, shapes):
 
         return jax.jit(lambda *f: [d(function, (0, 1))(*f) for d in (jax.jacfwd, jax.hessian)])
 
-    assert_close(derivatives(product)(*factors), derivatives(jnp.matmul)(*factors))
+    plain = functools.partial(jnp.matmul, precision="float32")
+    assert_close(derivatives(product)(*factors), derivatives(plain)(*factors))
