@@ -15,6 +15,7 @@ from sklearn.svm import LinearSVC
 import metafun_jax
 from metafun_jax import Context, Episode, MetaFunError, configure
 from metafun_jax.config.defaults import MODEL_CONFIGS
+from metafun_jax.core.precision import careful_products
 from metafun_jax.data.dataset import Spec
 from metafun_jax.models.baselines import leo, svm
 from metafun_jax.models.build import MODELS
@@ -193,6 +194,7 @@ def test_maml_steps_down_the_context_loss_and_is_differentiated_through():
     task = episode("regression")
     names = [f"network.layers.{i}.{part}" for i in (0, 1) for part in ("bias", "kernel")]
 
+    @careful_products()
     def error(params, x, y):
         first_bias, first, last_bias, last = params
         return jnp.mean(
@@ -259,6 +261,7 @@ def test_protonet_scores_by_distance_to_class_means():
     assert_allclose(predict(structure, w, task).logits, expected, atol=1e-5)
 
 
+@careful_products()  # As a model does around its inner layers.
 def test_leo_relates_every_pair_whole_or_in_blocks(monkeypatch):
     structure, weights = tiny("leo", "classification")
     relation = structure(jax.device_put(weights)).relation

@@ -8,6 +8,7 @@ from flax import nnx
 from helpers import assert_close
 from rounding import rounding_like
 
+from metafun_jax.core.precision import careful_products
 from metafun_jax.layers.augmentation import augment
 from metafun_jax.layers.backbones import Conv4
 from metafun_jax.layers.convolution import convolve, max_pool
@@ -17,6 +18,7 @@ def normal(*shape):
     return np.random.default_rng(sum(shape)).normal(size=shape).astype(np.float32)
 
 
+@careful_products()
 def plain_block(x, kernel):
     filters = kernel.reshape(3, 3, x.shape[-1], -1)
     layout = ("NHWC", "HWIO", "NHWC")

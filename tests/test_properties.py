@@ -14,6 +14,7 @@ from oracle import Plain
 
 from metafun_jax import Episode
 from metafun_jax.core import Context, pooling
+from metafun_jax.core.precision import careful_products
 from metafun_jax.data.episode import Size
 from metafun_jax.layers.mlp import dropout
 
@@ -260,6 +261,7 @@ def test_noisy_logits_and_gradients_equal_those_of_explicit_weights(initial, tar
         return (r.x[:, None] * mean).sum(-1) + jnp.linalg.norm(r.x[:, None] * std, axis=-1) * noise
 
     def results(decode):
+        @careful_products()  # As a model does around its inner layers.
         def total(weights, x_target):
             model = build(weights)
             context = Context(x, y, jnp.ones(POINTS, bool), jnp.ones(WAYS, bool))
