@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from metafun_jax.config import memory
 from metafun_jax.config.data import DataConfig, Task
@@ -15,8 +15,6 @@ from metafun_jax.config.parsing import parse
 from metafun_jax.config.training import TrainingConfig
 from metafun_jax.errors import MetaFunError
 from metafun_jax.files import any_path
-
-Group = TypeVar("Group", bound=Options)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,7 +96,7 @@ def configure(**options: Any) -> Config:
     return config
 
 
-def select(group: type[Group], options: Mapping[str, Any]) -> Group:
+def select[Group: Options](group: type[Group], options: Mapping[str, Any]) -> Group:
     """The dataclass `group`, from those of `options` that it has.
 
     A preset or a stored run may hold options that its model ignores. These get their defaults.

@@ -10,14 +10,12 @@ Only S is iterated, at the context points. Any target then costs one pooling, wh
 
 import functools
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 Pool = Callable[[Float[Array, "context ..."]], Float[Array, "queries ..."]]
-Carry = TypeVar("Carry")
 
 
 def represent(
@@ -104,7 +102,7 @@ def _repeat(
     return jax.lax.platform_dependent(cuda=masked, default=until_done) if most else until_done()
 
 
-def unroll(
+def unroll[Carry](
     step: Callable[[Carry], Carry],
     start: Carry,
     count: int,

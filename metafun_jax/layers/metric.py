@@ -1,7 +1,5 @@
 """The metric under which the default classifier compares features."""
 
-from typing import TypeVar
-
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -10,8 +8,6 @@ from jaxtyping import Array, Float, Int
 from metafun_jax.core.products import project
 from metafun_jax.core.whitening import fit_metric, sample_classes
 from metafun_jax.errors import MetaFunError
-
-Points = TypeVar("Points", Array, np.ndarray)
 
 MAX_WIDTH = 8192
 _EMBEDDING_WIDTH = 32  # Wider inputs are taken for embeddings, whose length means little.
@@ -22,7 +18,7 @@ class Statistic(nnx.Variable):
     """A value that is stored with a model but not trained."""
 
 
-def unit(x: Points) -> Points:
+def unit[Points: (Array, np.ndarray)](x: Points) -> Points:
     """Rows of length 1. A row of zeros stays one."""
     return x * ((x**2).sum(-1, keepdims=True) + 1e-12) ** -0.5
 
@@ -61,7 +57,7 @@ class Metric(nnx.Module):
         """Holds the correction near 0, against overfitting to few training classes."""
         return _PENALTY * self._rate**2 * jnp.sum(self.correction[...] ** 2)
 
-    def _prepare(self, x: Points) -> Points:
+    def _prepare[Points: (Array, np.ndarray)](self, x: Points) -> Points:
         return unit(x) if self.x_dim > _EMBEDDING_WIDTH else x
 
     @property

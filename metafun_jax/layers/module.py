@@ -28,5 +28,5 @@ class _Method(functools.partial):
     def __init__(self, function: Callable):
         functools.update_wrapper(self, function)
 
-    def __get__(self, instance: object, owner: type | None = None) -> Callable:
+    def __get__(self, instance: object, owner: type | None = None, /) -> Any:
         return self if instance is None else types.MethodType(self.func, instance)

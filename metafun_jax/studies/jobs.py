@@ -5,7 +5,7 @@ import json
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from metafun_jax.config import Config, DataConfig, EvalConfig
 from metafun_jax.console import say
@@ -20,8 +20,6 @@ from metafun_jax.studies.scores import STUDY, Scored, deciding, score
 from metafun_jax.training.loop import train
 from metafun_jax.training.setup import read_data
 from metafun_jax.training.signals import Deadline
-
-Result = TypeVar("Result")
 
 _ENDING = "ending.json"  # The options with which training ended, and why if it diverged.
 _POLL_SECONDS = 1.0
@@ -109,7 +107,7 @@ def run_entries(
     return {name: [done[job.config.workdir] for job in each] for name, each in entries.items()}
 
 
-def share(
+def share[Result](
     workdirs: Sequence[Path], work: Callable[[Path], Result], stop: Deadline | None = None
 ) -> dict[Path, Result]:
     """Calls `work` on each run directory while no other worker does.

@@ -5,7 +5,7 @@ import itertools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from metafun_jax.config import (
     Config,
@@ -27,7 +27,6 @@ from metafun_jax.runs.directory import RECORD
 from metafun_jax.studies.jobs import Job
 
 Flags = Mapping[str, Any]  # Training options, and perhaps a model_factory and an episode_fn.
-Study = TypeVar("Study", bound=StudyConfig)
 
 SIZES = ("ways", "shots", "queries")
 # Data options that may differ between entries. Any other would change what the test set is.
@@ -35,7 +34,7 @@ FREE_DATA_OPTIONS = (*SIZES, "max_points", "standardize", "train_on_val", "image
 HOOKS = ("model_factory", "episode_fn")
 
 
-def separate(kind: type[Study], options: Flags) -> tuple[Study, dict[str, Any]]:
+def separate[Study: StudyConfig](kind: type[Study], options: Flags) -> tuple[Study, dict[str, Any]]:
     """The study's own options, and the rest."""
     given = {name: value for name, value in options.items() if value is not None}
     if isinstance(memory.named(given.get("data")), memory.InMemory):

@@ -1,12 +1,11 @@
 """The spellings of dates, which pandas parses, and the choice between those that fit a column."""
 
 from collections.abc import Iterable, Mapping
-from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
 
-Reading: TypeAlias = pd.Series  # A time for each text, or NaT.
+type Reading = pd.Series  # A time for each text, or NaT.
 
 # Formats are written with a space for any separator.
 _CLEAR = (

@@ -10,7 +10,7 @@ from metafun_jax.core import Categorical, Context, masked_mean, zero_padding
 from metafun_jax.data.episode import Episode
 from metafun_jax.errors import MetaFunError
 from metafun_jax.layers import State
-from metafun_jax.layers.metric import Points, Statistic, unit
+from metafun_jax.layers.metric import Statistic, unit
 from metafun_jax.layers.mlp import dropout, split_key
 from metafun_jax.models.base import Model
 
@@ -62,7 +62,7 @@ class FeatureClassifier(Model):
         losses = prediction.loss(episode.y_target, self.config.label_smoothing)
         return masked_mean(losses, episode.target_mask) + self.state_penalty(state)
 
-    def normalized(self, x: Points) -> Points:
+    def normalized[Points: (Array, np.ndarray)](self, x: Points) -> Points:
         return unit(x) if self.config.normalize else x
 
 
