@@ -27,7 +27,7 @@ if __name__ == "__main__":
 from metafun_jax.cli.compare import read_entries
 from metafun_jax.cli.main import plain_errors
 from metafun_jax.config.options import Options, option
-from metafun_jax.config.resolve import TRAIN_OPTIONS, Group, select
+from metafun_jax.config.resolve import TRAIN_OPTIONS, select
 from metafun_jax.config.studies import CompareConfig, SearchConfig, StudyConfig
 from metafun_jax.console import say
 from metafun_jax.errors import MetaFunError
@@ -222,7 +222,7 @@ def _reusing(
     return study, entries, shared
 
 
-def _take(group: type[Group], options: Flags) -> Group:
+def _take[Group: Options](group: type[Group], options: Flags) -> Group:
     """Moves the flags of `group` out of `options`."""
     taken = select(group, options)
     for name in vars(taken):
