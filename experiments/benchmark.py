@@ -26,11 +26,11 @@ from recipes import plain_form, recipes
 from metafun_jax import Config, configure, load, train
 from metafun_jax.cli.runtime import keep_freed_memory
 from metafun_jax.core.precision import careful_products
-from metafun_jax.models.weights import Structure, weights_of
+from metafun_jax.data import sharding
+from metafun_jax.evaluation.scoring import Scorer
+from metafun_jax.models.structure import Structure, weights_of
 from metafun_jax.studies.costs import peak_bytes
-from metafun_jax.training import sharding
 from metafun_jax.training.loop import Trainer
-from metafun_jax.training.scoring import Scorer
 from metafun_jax.training.step import Stepper
 
 ROUNDS = 5

@@ -14,9 +14,9 @@ from jax.experimental import topologies
 from recipes import plain_form
 
 from metafun_jax import Config, Model
-from metafun_jax.models.weights import Structure, weights_of
+from metafun_jax.data import sharding
+from metafun_jax.models.structure import Structure, weights_of
 from metafun_jax.studies.costs import peak_bytes
-from metafun_jax.training import sharding
 from metafun_jax.training.loop import Trainer
 from metafun_jax.training.step import Stepper
 

@@ -11,9 +11,10 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from metafun_jax.config import ClassifierConfig, Config, RegressorConfig, configure
     from metafun_jax.core import Categorical, Context, Gaussian
+    from metafun_jax.core.episode import Episode
     from metafun_jax.data.custom import numpy_episodes
-    from metafun_jax.data.episode import Episode
     from metafun_jax.errors import Diverged, Interrupted, MetaFunError, RunBusy
+    from metafun_jax.evaluation.evaluate import evaluate
     from metafun_jax.layers import FunctionalEncoder
     from metafun_jax.models import MetaFunClassifier, MetaFunRegressor, Model
     from metafun_jax.predictor import load
@@ -21,14 +22,13 @@ if TYPE_CHECKING:
     from metafun_jax.studies.compare import compare
     from metafun_jax.studies.iterations import iterations
     from metafun_jax.studies.search import search
-    from metafun_jax.training.evaluation import evaluate
     from metafun_jax.training.loop import train
 
 _MODULES = {
     "config": ("ClassifierConfig", "Config", "RegressorConfig", "configure"),
     "core": ("Categorical", "Context", "Gaussian"),
     "data.custom": ("numpy_episodes",),
-    "data.episode": ("Episode",),
+    "core.episode": ("Episode",),
     "errors": ("Diverged", "Interrupted", "MetaFunError", "RunBusy"),
     "layers": ("FunctionalEncoder",),
     "models": ("MetaFunClassifier", "MetaFunRegressor", "Model"),
@@ -37,7 +37,7 @@ _MODULES = {
     "studies.compare": ("compare",),
     "studies.iterations": ("iterations",),
     "studies.search": ("search",),
-    "training.evaluation": ("evaluate",),
+    "evaluation.evaluate": ("evaluate",),
     "training.loop": ("train",),
 }
 

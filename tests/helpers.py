@@ -11,7 +11,7 @@ from flax import nnx
 from metafun_jax import ClassifierConfig, MetaFunClassifier, MetaFunRegressor, RegressorConfig
 from metafun_jax.config.defaults import PRESETS
 from metafun_jax.config.resolve import select
-from metafun_jax.models.weights import Structure
+from metafun_jax.models.structure import Structure
 from metafun_jax.runs import checkpoints
 
 _SHORT = {"num_iters": 3, "batch_size": 6, "eval_episodes": 32}

@@ -14,7 +14,7 @@ from metafun_jax.core.losses import anytime_weights
 from metafun_jax.core.precision import careful_products
 from metafun_jax.layers import Local
 from metafun_jax.layers.representation import Representation
-from metafun_jax.models.weights import weights_of
+from metafun_jax.models.structure import weights_of
 
 
 def layers(w, name):

@@ -17,10 +17,10 @@ from hypothesis import strategies as st
 from metafun_jax import configure
 from metafun_jax.cli import runtime
 from metafun_jax.core import iterate, pool_with
-from metafun_jax.data import samplers
-from metafun_jax.data.episode import Episode
-from metafun_jax.training import sharding, step
-from metafun_jax.training.feed import Feed, episode_keys
+from metafun_jax.core.episode import Episode
+from metafun_jax.data import samplers, sharding
+from metafun_jax.data.feed import Feed, episode_keys
+from metafun_jax.training import step
 from metafun_jax.training.loop import Trainer
 from metafun_jax.training.muon import scale_by_muon
 

@@ -18,9 +18,9 @@ from metafun_jax.config.defaults import MODEL_CONFIGS
 from metafun_jax.core.precision import careful_products
 from metafun_jax.data.dataset import Spec
 from metafun_jax.models.baselines import leo, svm
-from metafun_jax.models.build import MODELS
-from metafun_jax.models.weights import Structure
+from metafun_jax.models.structure import Structure
 from metafun_jax.predictor.export import export
+from metafun_jax.runs.build import MODELS
 
 X_DIM, Y_DIM, WAYS = 4, 2, 3
 TINY = {

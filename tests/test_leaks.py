@@ -10,7 +10,7 @@ from helpers import CLASSIFICATION, blobs
 
 from metafun_jax import MetaFunError, configure, evaluate, train
 from metafun_jax.config import EvalConfig
-from metafun_jax.training.evaluation import Evaluation
+from metafun_jax.evaluation.evaluate import Evaluation
 
 TINY = {"model": "cnp", "hidden_dim": 8, "steps": 1, "eval_episodes": 8, "optimizer": "adam"}
 FLAGS = TINY | {"task_column": "shop", "y_columns": "sales"}

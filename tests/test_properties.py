@@ -14,8 +14,8 @@ from oracle import Plain
 
 from metafun_jax import Episode
 from metafun_jax.core import Context, pooling
+from metafun_jax.core.episode import Size
 from metafun_jax.core.precision import careful_products
-from metafun_jax.data.episode import Size
 from metafun_jax.layers.mlp import dropout
 
 SMALL = {"num_iters": 3, "repr_dim": 8, "hidden_dim": 8, "num_layers": 2, "l2_weight": 0.01}

@@ -8,14 +8,15 @@ from helpers import assert_close, random_weights
 
 from metafun_jax import ClassifierConfig, MetaFunClassifier
 from metafun_jax.config import Range
+from metafun_jax.data import feed
 from metafun_jax.data.classes import ClassPicker
 from metafun_jax.data.samplers import RowSampler, sample_batch
+from metafun_jax.evaluation import sweep
+from metafun_jax.evaluation.scoring import Scorer
 from metafun_jax.layers.backbones import Conv4
 from metafun_jax.models.fronts import split_front
-from metafun_jax.models.weights import Structure
+from metafun_jax.models.structure import Structure
 from metafun_jax.models.wrappers import WithBackbone
-from metafun_jax.training import feed, sweep
-from metafun_jax.training.scoring import Scorer
 
 IMAGE, WIDTH, EPISODES = (16, 16, 1), 8, 30
 

@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from metafun_jax.config import DataConfig
+from metafun_jax.core.episode import Episode
 from metafun_jax.data.dataset import Spec
-from metafun_jax.data.episode import Episode
 from metafun_jax.data.samplers import first_episodes
 from metafun_jax.data.sources import encode_inputs, load_dataset
 from metafun_jax.data.tables import baselines

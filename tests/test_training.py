@@ -12,10 +12,10 @@ from scipy import stats
 
 from metafun_jax import MetaFunError, Model, configure, evaluate, load, train
 from metafun_jax.config import TrainingConfig
-from metafun_jax.training import feed
+from metafun_jax.data import feed
+from metafun_jax.evaluation.summary import estimate
 from metafun_jax.training.loop import Trainer
 from metafun_jax.training.optimizer import schedule
-from metafun_jax.training.summary import estimate
 
 
 @pytest.fixture

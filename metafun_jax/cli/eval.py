@@ -30,9 +30,10 @@ def run(options: dict[str, Any]) -> None:
     require(options, "workdir")
     output, config = select(Output, options), select(EvalConfig, options)
     select(Cluster, options).join()
-    from metafun_jax.training import evaluation, sharding
+    from metafun_jax.data import sharding
+    from metafun_jax.evaluation.evaluate import evaluate
 
-    result = evaluation.evaluate(output.workdir, **vars(config), **own_code.imported(options))
+    result = evaluate(output.workdir, **vars(config), **own_code.imported(options))
     if sharding.is_writer():
         print(json.dumps(result) if output.json else _as_text(result))
 

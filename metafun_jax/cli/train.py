@@ -16,7 +16,7 @@ OPTIONS = (*TRAIN_OPTIONS, own_code.OwnModel, own_code.OwnEpisodes, Cluster)
 def run(options: dict[str, Any]) -> None:
     flags = own_code.others(options)
     config = configure(**{k: v for k, v in flags.items() if k not in option_types(Cluster)})
-    from metafun_jax.training import sharding
+    from metafun_jax.data import sharding
     from metafun_jax.training.loop import train
 
     select(Cluster, options).join()

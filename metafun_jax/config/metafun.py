@@ -88,15 +88,17 @@ class RegressorConfig(MetaFunConfig):
         at_least=0,
         needs=[{"update": ("residual",)}, {"decoder": ("residual",)}],
     )
-    loss: Literal["gaussian", "mse"] = option(
-        "gaussian", "Gaussian negative log-likelihood, or squared error with no uncertainty."
+    loss: Literal["gaussian", "student_t", "bernoulli", "negative_binomial", "mse"] = option(
+        "gaussian",
+        "The likelihood: student_t for outliers, bernoulli for 0 or 1, negative_binomial for "
+        "counts. mse gives no uncertainty.",
     )
     min_std: float = option(
         0.002,
         "Floor of the predicted std, in scaled units.",
         above=0,
         below=1,
-        needs={"loss": ("gaussian",)},
+        needs={"loss": ("gaussian", "student_t")},
     )
     context_loss: bool = option(False, "Add the loss on the context to that on the targets.")
 

@@ -1,13 +1,15 @@
 """MetaFun as pure functions of one task. Use `jax.vmap` for a batch. No Flax, no I/O."""
 
 from metafun_jax.core.context import Context, masked_mean, zero_padding
-from metafun_jax.core.distributions import Categorical, Gaussian, Prediction
+from metafun_jax.core.distributions import Categorical, Distribution, Prediction
 from metafun_jax.core.iteration import Pool, iterate, represent, unroll
+from metafun_jax.core.likelihoods import Gaussian
 from metafun_jax.core.pooling import attention, pool_with, se_kernel, squared_distances
 
 __all__ = [
     "Categorical",
     "Context",
+    "Distribution",
     "Gaussian",
     "Pool",
     "Prediction",

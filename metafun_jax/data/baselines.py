@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Shaped
 
 from metafun_jax.core import Categorical, Gaussian, Prediction, masked_mean, squared_distances
 from metafun_jax.core.context import class_means, zero_padding
-from metafun_jax.data.episode import Episode
+from metafun_jax.core.episode import Episode
 
 Baseline = Callable[[Episode], Prediction]
 

@@ -12,9 +12,9 @@ from jaxtyping import Int, PRNGKeyArray, Shaped
 
 from metafun_jax.config import DataConfig, Range
 from metafun_jax.console import counted, say, some
+from metafun_jax.core.episode import Episode
 from metafun_jax.data import baselines
 from metafun_jax.data.dataset import Dataset, Spec, fingerprint
-from metafun_jax.data.episode import Episode
 from metafun_jax.data.samplers import RowSampler, Sampler, draw_distinct, draw_size, split_rows
 from metafun_jax.data.splits import SPLITS, Groups, in_split, remember, split_groups
 from metafun_jax.errors import MetaFunError

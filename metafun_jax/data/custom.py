@@ -10,11 +10,11 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from metafun_jax.config import DataConfig, Task
+from metafun_jax.core.episode import Episode
+from metafun_jax.core.scaling import Scaling
 from metafun_jax.data.arrays import refuse_mask
 from metafun_jax.data.dataset import Dataset, Spec, fingerprint
-from metafun_jax.data.episode import Episode
 from metafun_jax.data.samplers import FunctionSampler, HostSampler, first_episodes
-from metafun_jax.data.scaling import Scaling
 from metafun_jax.errors import MetaFunError
 
 _PROBE = 256  # Episodes from which the spec is learned.

@@ -9,9 +9,9 @@ import numpy as np
 
 from metafun_jax.config import DataConfig, Task
 from metafun_jax.core import Prediction
-from metafun_jax.data.episode import Episode
+from metafun_jax.core.episode import Episode
+from metafun_jax.core.scaling import Scaling
 from metafun_jax.data.samplers import HostSampler, Sampler
-from metafun_jax.data.scaling import Scaling
 from metafun_jax.data.splits import Memory, Seen
 
 

@@ -11,11 +11,11 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from metafun_jax.config import DataConfig
 from metafun_jax.core import Gaussian
+from metafun_jax.core.episode import Episode, Size
+from metafun_jax.core.scaling import Scaling
 from metafun_jax.data import baselines
 from metafun_jax.data.dataset import Dataset, Spec
-from metafun_jax.data.episode import Episode, Size
 from metafun_jax.data.samplers import FunctionSampler, draw_size
-from metafun_jax.data.scaling import Scaling
 from metafun_jax.errors import MetaFunError
 
 GP_NOISE = 0.02

@@ -11,8 +11,8 @@ from flax import struct
 from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray, Shaped
 
 from metafun_jax.config import Range
+from metafun_jax.core.episode import Episode
 from metafun_jax.core.precision import careful_products
-from metafun_jax.data.episode import Episode
 from metafun_jax.data.host import on_host
 
 

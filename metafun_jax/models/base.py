@@ -4,9 +4,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from metafun_jax.core import masked_mean
+from metafun_jax.core import Distribution, masked_mean
 from metafun_jax.core.checks import valid_labels
-from metafun_jax.data.episode import Episode
+from metafun_jax.core.episode import Episode
 from metafun_jax.errors import MetaFunError
 from metafun_jax.layers.learner import Learner, map_tasks
 from metafun_jax.layers.mlp import split_key
@@ -14,6 +14,8 @@ from metafun_jax.layers.mlp import split_key
 
 class Model(Learner):
     """A `Learner` that predicts a `Gaussian` or a `Categorical`, and has a training loss."""
+
+    likelihood: type[Distribution] | None = None
 
     def task_loss(self, episode: Episode, key: PRNGKeyArray | None) -> Float[Array, ""]:
         """The loss of one episode whose padding is zero. By default, the mean over its targets."""

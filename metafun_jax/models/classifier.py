@@ -8,8 +8,8 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from metafun_jax.config.metafun import ClassifierConfig
 from metafun_jax.core import Categorical, Context, masked_mean
+from metafun_jax.core.episode import Episode
 from metafun_jax.core.losses import orthogonality_penalty
-from metafun_jax.data.episode import Episode
 from metafun_jax.errors import MetaFunError
 from metafun_jax.layers import decoders, updates
 from metafun_jax.layers.metric import Metric, unit

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
 from metafun_jax.core import Context, Gaussian, masked_mean, zero_padding
+from metafun_jax.core.episode import Episode
 from metafun_jax.core.latest import last_point
-from metafun_jax.data.episode import Episode
 from metafun_jax.models.base import Model
 from metafun_jax.models.wrappers import Wrapper
 

@@ -10,7 +10,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
 from metafun_jax.core import Categorical, Context, zero_padding
-from metafun_jax.data.episode import Episode
+from metafun_jax.core.episode import Episode
 from metafun_jax.layers.mlp import split_key
 from metafun_jax.models.base import Model
 from metafun_jax.models.wrappers import Wrapper

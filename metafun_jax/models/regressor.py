@@ -8,8 +8,9 @@ from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from metafun_jax.config.metafun import RegressorConfig
-from metafun_jax.core import Context, Gaussian
-from metafun_jax.data.episode import Episode
+from metafun_jax.core import Context, Distribution
+from metafun_jax.core.episode import Episode
+from metafun_jax.core.likelihoods import LIKELIHOODS
 from metafun_jax.layers import decoders, updates
 from metafun_jax.layers.mlp import MLP, split_key
 from metafun_jax.layers.multiscale import RotaryPooling
@@ -41,12 +42,15 @@ class MetaFunRegressor(MetaFun):
         *,
         update: Update | None = None,
         pooling: Pooling | None = None,
+        likelihood: type[Distribution] | None = None,
         rngs: nnx.Rngs,
     ):
         self.config, self.num_iters = config, config.num_iters
         hidden = [config.hidden_dim] * config.num_layers
-        widths = [*hidden[1:], 2 * y_dim]
-        repr_dim = 2 * y_dim if config.decoder == "none" else config.repr_dim
+        self.likelihood = likelihood or LIKELIHOODS[config.loss]
+        raw_dim = self.likelihood.num_raw * y_dim
+        widths = [*hidden[1:], raw_dim]
+        repr_dim = raw_dim if config.decoder == "none" else config.repr_dim
         heads = 1 if config.decoder == "none" else config.heads
         pooling = pooling or make_pooling(
             config,
@@ -71,7 +75,7 @@ class MetaFunRegressor(MetaFun):
             "gradient": lambda: updates.GradientUpdate(repr_dim),
         }
         make_decoder: dict[str, Callable[[], Callable[[Representation], Array]]] = {
-            "residual": lambda: decoders.ResidualDecoder(network(density_dim, 2 * y_dim)),
+            "residual": lambda: decoders.ResidualDecoder(network(density_dim, raw_dim)),
             "conditioned": lambda: decoders.ConditionedDecoder(in_dim, repr_dim, widths, rngs=rngs),
             "hypernetwork": lambda: decoders.HypernetworkDecoder(
                 x_dim, repr_dim, hidden, widths, rngs=rngs
@@ -88,10 +92,9 @@ class MetaFunRegressor(MetaFun):
     def trend(self, x: Float[Array, "points inputs"]) -> Float[Array, "points outputs"] | float:
         return 0.0 if self.slopes is None else jnp.dot(x, self.slopes[...], precision="highest")
 
-    def decode(self, representation: Representation) -> Gaussian:
+    def decode(self, representation: Representation) -> Distribution:
         """The prediction of y less the trend."""
-        prediction = Gaussian.from_raw(self.decoder(representation), self.config.min_std)
-        return prediction if self.config.loss == "gaussian" else Gaussian(prediction.mean)
+        return self.likelihood.from_raw(self.decoder(representation), self.config.min_std)
 
     def adapt_task(
         self,
@@ -101,16 +104,17 @@ class MetaFunRegressor(MetaFun):
         key: PRNGKeyArray | None,
         warm_start: Array | None = None,
     ) -> tuple[PyTree, Array]:
-        context = context._replace(y=context.y - self.trend(context.x))
+        context = context._replace(y=self.likelihood.link(context.y) - self.trend(context.x))
         return self.encoder.adapt_task(
             context, num_iters, history, key, self.decode, warm_start=warm_start
         )
 
     def predict_task(
         self, memory: PyTree, adapted: Array, x: Array, key: PRNGKeyArray | None
-    ) -> Gaussian:
-        mean, std = self.decode(self.encoder.representation(memory, adapted, x, key))
-        return Gaussian(mean + self.trend(x), std)
+    ) -> Distribution:
+        raw = self.decoder(self.encoder.representation(memory, adapted, x, key))
+        raw = raw.at[:, : raw.shape[-1] // self.likelihood.num_raw].add(self.trend(x))
+        return self.likelihood.from_raw(raw, self.config.min_std)
 
     def task_loss(self, episode: Episode, key: PRNGKeyArray | None) -> Float[Array, ""]:
         adapt_key, predict_key = split_key(key, 2)

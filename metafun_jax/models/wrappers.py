@@ -5,9 +5,9 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from metafun_jax.core import Context, Gaussian, Prediction, zero_padding
-from metafun_jax.data.episode import Episode
-from metafun_jax.data.scaling import Scaling
+from metafun_jax.core import Context, Distribution, Prediction, zero_padding
+from metafun_jax.core.episode import Episode
+from metafun_jax.core.scaling import Scaling
 from metafun_jax.layers.metric import Statistic
 from metafun_jax.layers.mlp import split_key
 from metafun_jax.models.base import Model
@@ -21,6 +21,10 @@ class Wrapper(Model):
     def __init__(self, inner: Model):
         self.inner = inner
         self.num_iters = inner.num_iters
+
+    @property
+    def likelihood(self) -> type[Distribution] | None:  # type: ignore[override]
+        return self.inner.likelihood
 
     def starts_warm(self, key: PRNGKeyArray) -> Array | None:
         return self.inner.starts_warm(key)
@@ -50,7 +54,7 @@ class Scaled(Wrapper):
         prediction = self.inner.predict_task(memory, adapted, _scale(self.x_scaling, x), key)
         if self.y_scaling is None:
             return prediction
-        return Gaussian(*Scaling(*self.y_scaling[...]).restore(*prediction))
+        return Scaling(*self.y_scaling[...]).restore(prediction)
 
     def task_loss(self, episode: Episode, key: PRNGKeyArray | None) -> Float[Array, ""]:
         x, y = (s if s is None else Scaling(*s[...]) for s in (self.x_scaling, self.y_scaling))

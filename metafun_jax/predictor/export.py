@@ -14,8 +14,8 @@ from metafun_jax.data.dataset import Spec
 from metafun_jax.data.tables.encoding import Layout
 from metafun_jax.errors import MetaFunError
 from metafun_jax.files import check_output, local_path, replacing
-from metafun_jax.models.build import ModelFactory
 from metafun_jax.predictor.predictor import Predictor, checked_iters, load
+from metafun_jax.runs.build import ModelFactory
 
 PLATFORMS = ("cpu", "cuda", "tpu")
 _MOST_ROUNDING = 1e-3  # Of a column's spread.
@@ -72,7 +72,7 @@ def _lowered(predictor: Predictor, num_iters: int | None) -> jax.export.Exported
         prediction = model(x, y, x_target, class_mask=class_mask, num_iters=num_iters)
         if isinstance(prediction, Categorical):
             return {"logits": prediction.logits, "probs": prediction.probs}
-        return {name: value for name, value in prediction._asdict().items() if value is not None}
+        return {name: value for name, value in vars(prediction).items() if value is not None}
 
     context, targets, ways = jax.export.symbolic_shape("context, targets, ways")
     shape = jax.ShapeDtypeStruct

@@ -8,10 +8,10 @@ from jaxtyping import Int
 
 from metafun_jax.console import warn
 from metafun_jax.core import Context
+from metafun_jax.core.scaling import Scaling
 from metafun_jax.data.arrays import class_labels, numbers
 from metafun_jax.data.dataset import Spec
 from metafun_jax.data.names import class_numbers, like
-from metafun_jax.data.scaling import Scaling
 from metafun_jax.data.sources import encode_inputs
 from metafun_jax.data.tables.forecast import Forecast
 from metafun_jax.errors import MetaFunError

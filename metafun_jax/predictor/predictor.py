@@ -15,11 +15,11 @@ from metafun_jax.core import Context, Prediction
 from metafun_jax.errors import MetaFunError
 from metafun_jax.layers import State
 from metafun_jax.models import Model
-from metafun_jax.models.build import ModelFactory
-from metafun_jax.models.weights import Weights
+from metafun_jax.models.structure import Variables
 from metafun_jax.models.wrappers import Scaled
 from metafun_jax.predictor import inputs
 from metafun_jax.predictor.results import Result, to_result
+from metafun_jax.runs.build import ModelFactory
 from metafun_jax.runs.trained import TrainedRun
 
 if TYPE_CHECKING:
@@ -46,10 +46,10 @@ class Predictor:
         self._structure = structure = run.structure
         self.weights = jax.device_put(run.weights)
 
-        def adapt(weights: Weights, context: Context, num_iters: int | None) -> State:
+        def adapt(weights: Variables, context: Context, num_iters: int | None) -> State:
             return structure(weights).adapt(context, num_iters=num_iters)
 
-        def predict(weights: Weights, state: State, x: Array) -> Prediction:
+        def predict(weights: Variables, state: State, x: Array) -> Prediction:
             return structure(weights).predict(state, x)
 
         # These take and give standardised, padded arrays, with any batch axes.

@@ -41,7 +41,7 @@ def to_result(prediction: Prediction, spec: Spec, classes: Classes | None) -> Re
         weights = np.exp(logits - logits.max(-1, keepdims=True))
         probs = weights / weights.sum(-1, keepdims=True)
         return ClassPrediction(classes.names[logits.argmax(-1)], probs, classes.names)
-    mean, std = prediction if spec.y_scaling is None else spec.y_scaling.restore(*prediction)
+    mean, std = prediction if spec.y_scaling is None else spec.y_scaling.restore(prediction)
     return RegressionPrediction(np.asarray(mean), None if std is None else np.asarray(std))
 
 

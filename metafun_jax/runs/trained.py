@@ -11,9 +11,9 @@ from flax import nnx
 from metafun_jax.config.training import Checkpoint
 from metafun_jax.console import some
 from metafun_jax.errors import MetaFunError
-from metafun_jax.models.build import ModelFactory, build_model
-from metafun_jax.models.weights import Structure
+from metafun_jax.models.structure import Structure
 from metafun_jax.runs import checkpoints
+from metafun_jax.runs.build import ModelFactory, build_model
 from metafun_jax.runs.checkpoints import Arrays, Progress
 from metafun_jax.runs.directory import Record
 

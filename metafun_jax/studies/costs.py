@@ -13,10 +13,10 @@ from jax.extend import core
 from jaxtyping import Array
 
 from metafun_jax.core import Context, Prediction
-from metafun_jax.data.episode import Episode
+from metafun_jax.core.episode import Episode
 from metafun_jax.data.host import on_host
 from metafun_jax.layers import State
-from metafun_jax.models.weights import Weights
+from metafun_jax.models.structure import Variables
 from metafun_jax.runs.trained import TrainedRun
 
 _TIMING_SECONDS = 0.05  # Calls are repeated for this long...
@@ -44,10 +44,10 @@ def measure_costs(run: TrainedRun, episode: Episode, counts: Iterable[int]) -> d
     """The cost of adapting to one `episode` and predicting its targets, on one device."""
     weights, episode = jax.device_put((run.weights, episode))
 
-    def adapt(count: int, weights: Weights, context: Context) -> State:
+    def adapt(count: int, weights: Variables, context: Context) -> State:
         return run.structure(weights).adapt(context, num_iters=count)
 
-    def predict(weights: Weights, state: State, x: Array) -> Prediction:
+    def predict(weights: Variables, state: State, x: Array) -> Prediction:
         return run.structure(weights).predict(state, x)
 
     with _really_compiling():

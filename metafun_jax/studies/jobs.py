@@ -12,7 +12,7 @@ from metafun_jax.console import say
 from metafun_jax.data.custom import EpisodeFunction
 from metafun_jax.errors import Diverged, Interrupted, RunBusy
 from metafun_jax.files import write_text
-from metafun_jax.models.build import ModelFactory
+from metafun_jax.runs.build import ModelFactory
 from metafun_jax.runs.directory import existing_record
 from metafun_jax.runs.lock import locked
 from metafun_jax.runs.trained import TrainedRun

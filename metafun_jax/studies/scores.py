@@ -11,15 +11,15 @@ from metafun_jax import __version__
 from metafun_jax.config import Config, EvalConfig
 from metafun_jax.config.training import JOB_OPTIONS
 from metafun_jax.console import say
+from metafun_jax.data import sharding
 from metafun_jax.data.custom import EpisodeFunction
 from metafun_jax.data.dataset import fingerprint
+from metafun_jax.evaluation.evaluate import Evaluation
+from metafun_jax.evaluation.scoring import Scores
+from metafun_jax.evaluation.summary import in_user_units
 from metafun_jax.files import replacing
-from metafun_jax.models.build import ModelFactory
+from metafun_jax.runs.build import ModelFactory
 from metafun_jax.runs.trained import TrainedRun
-from metafun_jax.training import sharding
-from metafun_jax.training.evaluation import Evaluation
-from metafun_jax.training.scoring import Scores
-from metafun_jax.training.summary import in_user_units
 
 STUDY = "study"  # The folder, in a run directory, of what studies keep there.
 _MODEL = "model"  # Its name among the rules in a file of scores.

@@ -8,8 +8,8 @@ import numpy as np
 from jaxtyping import Float
 
 from metafun_jax.errors import MetaFunError
-from metafun_jax.training.scoring import Scores
-from metafun_jax.training.summary import estimate, main_metric, merit
+from metafun_jax.evaluation.scoring import Scores
+from metafun_jax.evaluation.summary import estimate, main_metric, merit
 
 BySeed = Mapping[int, Float[np.ndarray, " episodes"]]
 

@@ -1,1 +1,1 @@
-"""The training step and loop, evaluation, and the sharding of episodes over devices."""
+"""The training step and loop, and what a running job reports."""

@@ -13,24 +13,25 @@ import numpy as np
 
 from metafun_jax.config import Config, EvalConfig
 from metafun_jax.console import say
+from metafun_jax.data import sharding
 from metafun_jax.data.custom import EpisodeFunction
+from metafun_jax.data.feed import episode_shapes
 from metafun_jax.errors import Diverged, Interrupted, MetaFunError
-from metafun_jax.models.build import ModelFactory
+from metafun_jax.evaluation.evaluate import episode_sizes
+from metafun_jax.evaluation.scoring import Scorer
+from metafun_jax.evaluation.summary import in_user_units, main_metric, merit
 from metafun_jax.runs import checkpoints
+from metafun_jax.runs.build import ModelFactory
 from metafun_jax.runs.checkpoints import Progress
 from metafun_jax.runs.lock import locked
 from metafun_jax.runs.trained import check_weights, structure_of
-from metafun_jax.training import messages, sharding
-from metafun_jax.training.evaluation import episode_sizes
-from metafun_jax.training.feed import episode_shapes
+from metafun_jax.training import messages
 from metafun_jax.training.meter import Meter, Reading, Row
 from metafun_jax.training.profiling import PROFILED_STEPS, traced
 from metafun_jax.training.reporting import Callback, Reporter
-from metafun_jax.training.scoring import Scorer
 from metafun_jax.training.setup import read_data, starting_weights
 from metafun_jax.training.signals import Deadline, stop_requests
 from metafun_jax.training.step import Stepper, TrainState
-from metafun_jax.training.summary import in_user_units, main_metric, merit
 
 _SYNC_SECONDS = 0.5  # How often the loop looks up: to move the bar, and to notice a signal.
 

@@ -7,7 +7,7 @@ import jax
 from metafun_jax.config import DataConfig, Range
 from metafun_jax.console import counted
 from metafun_jax.data.samplers import HostSampler, Sampler, first_episodes
-from metafun_jax.models.weights import Structure
+from metafun_jax.models.structure import Structure
 from metafun_jax.runs.checkpoints import Progress
 from metafun_jax.runs.directory import Record
 from metafun_jax.training.meter import Row

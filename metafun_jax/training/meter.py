@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from metafun_jax.config import TrainingConfig
+from metafun_jax.data import sharding
 from metafun_jax.runs.checkpoints import Progress
-from metafun_jax.training import sharding
 from metafun_jax.training.optimizer import schedule
 from metafun_jax.training.step import TrainState
 

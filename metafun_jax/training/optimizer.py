@@ -9,7 +9,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
 from metafun_jax.config import TrainingConfig
-from metafun_jax.models.weights import Weights
+from metafun_jax.models.structure import Variables
 from metafun_jax.training.muon import scale_by_muon
 
 _WARMUP = {"cosine": 0.05, "linear": 0.03}  # Shares of a cycle.
@@ -40,10 +40,10 @@ def make_optimizer(
 ) -> optax.GradientTransformation:
     """`decays` is the weight decay that single parameters ask for, on top of the config's."""
 
-    def clip(updates: Weights, _: Weights) -> Weights:
+    def clip(updates: Variables, _: Variables) -> Variables:
         return optax.tree.scale(jnp.minimum(config.clip_norm / global_norm(updates), 1), updates)
 
-    def decay(updates: Weights, params: Weights) -> Weights:
+    def decay(updates: Variables, params: Variables) -> Variables:
         rates = {
             n: decays.get(n, 0) + config.weight_decay * (p.ndim > 1) for n, p in params.items()
         }
@@ -59,7 +59,7 @@ def make_optimizer(
     )
 
 
-def global_norm(arrays: Weights) -> Float[Array, ""]:
+def global_norm(arrays: Variables) -> Float[Array, ""]:
     """On an accelerator it is one sum, as a sum for each array would be a launch for each."""
     return jax.lax.platform_dependent(
         arrays, cpu=optax.tree.norm, default=lambda tree: jnp.linalg.norm(ravel_pytree(tree)[0])
@@ -67,7 +67,7 @@ def global_norm(arrays: Weights) -> Float[Array, ""]:
 
 
 def _muon() -> optax.GradientTransformation:
-    def groups(params: Weights) -> dict[str, str]:
+    def groups(params: Variables) -> dict[str, str]:
         return {
             name: "muon"
             if name.endswith("kernel") and param.ndim == 2 and min(param.shape) >= _MUON_MIN_SIDE

@@ -9,9 +9,9 @@ from pathlib import Path
 import jax
 
 from metafun_jax.console import say
+from metafun_jax.data import sharding
 from metafun_jax.files import replacing
 from metafun_jax.runs.directory import TENSORBOARD
-from metafun_jax.training import sharding
 
 PROFILED_STEPS = 10
 

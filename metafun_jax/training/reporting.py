@@ -8,17 +8,18 @@ import rich.console
 import rich.progress
 
 from metafun_jax.console import say
+from metafun_jax.core.scaling import Scaling
+from metafun_jax.data import sharding
 from metafun_jax.data.samplers import HostSampler, Sampler, first_episodes
-from metafun_jax.data.scaling import Scaling
 from metafun_jax.data.splits import Seen
 from metafun_jax.files import replacing
-from metafun_jax.models.weights import Structure
+from metafun_jax.models.structure import Structure
 from metafun_jax.plots.training import plot_fit, plot_learning_curve
 from metafun_jax.runs import seen
 from metafun_jax.runs.checkpoints import Arrays, Progress
 from metafun_jax.runs.directory import FIT, LEARNING_CURVE, Record
 from metafun_jax.runs.metrics import MetricsLog
-from metafun_jax.training import messages, sharding
+from metafun_jax.training import messages
 from metafun_jax.training.meter import Row
 
 Callback = Callable[[Row], object]
@@ -99,7 +100,7 @@ class Reporter:
         x_scaling, y_scaling = spec.x_scaling or unscaled, spec.y_scaling or unscaled
 
         def restore(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            return x_scaling.restore(x, None)[0][..., 0], y_scaling.restore(y, None)[0][..., 0]
+            return x_scaling.inverse().apply(x)[..., 0], y_scaling.inverse().apply(y)[..., 0]
 
         std = None if std is None else std[..., 0] * y_scaling.scale
         with replacing(self.record.config.workdir / FIT) as path:

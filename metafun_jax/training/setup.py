@@ -5,17 +5,17 @@ import dataclasses
 import jax
 
 from metafun_jax.config import Config
+from metafun_jax.data import sharding
 from metafun_jax.data.custom import EpisodeFunction
 from metafun_jax.data.dataset import Dataset
 from metafun_jax.data.sources import load_dataset
 from metafun_jax.errors import MetaFunError
-from metafun_jax.models.build import ModelFactory, build_model
-from metafun_jax.models.weights import Structure, weights_of
+from metafun_jax.models.structure import Structure, weights_of
 from metafun_jax.runs import seen
+from metafun_jax.runs.build import ModelFactory, build_model
 from metafun_jax.runs.checkpoints import Arrays
 from metafun_jax.runs.directory import Record, existing_record
 from metafun_jax.runs.trained import check_weights, read_weights
-from metafun_jax.training import sharding
 
 
 def read_data(

@@ -11,14 +11,14 @@ import optax
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from metafun_jax.config import TrainingConfig
+from metafun_jax.core.episode import Episode, Size, is_image
 from metafun_jax.core.precision import careful_products
 from metafun_jax.core.products import computed_once
-from metafun_jax.data.episode import Episode, Size, is_image
+from metafun_jax.data import sharding
+from metafun_jax.data.feed import Feed, batch_of, episode_keys, episode_shapes
 from metafun_jax.data.host import on_host
 from metafun_jax.data.samplers import HostSampler, Sampler
-from metafun_jax.models.weights import Structure, Weights
-from metafun_jax.training import sharding
-from metafun_jax.training.feed import Feed, batch_of, episode_keys, episode_shapes
+from metafun_jax.models.structure import Structure, Variables
 from metafun_jax.training.optimizer import global_norm, make_optimizer
 
 _EPISODE_STREAM, _NOISE_STREAM = 1, 2
@@ -35,8 +35,8 @@ GPU_OPTIONS = {
 
 
 class TrainState(NamedTuple):
-    weights: Weights
-    average: Weights  # Of the trained weights, if a moving average is kept.
+    weights: Variables
+    average: Variables  # Of the trained weights, if a moving average is kept.
     optimizer: optax.OptState
     step: Int[Array, ""]
     loss_sum: Float[Array, ""]  # Since the last row of metrics.
@@ -44,7 +44,7 @@ class TrainState(NamedTuple):
     gradient_norm: Float[Array, ""]  # Of the last step, before clipping.
 
     @property
-    def kept(self) -> Weights:
+    def kept(self) -> Variables:
         """The weights to validate and to predict with."""
         return self.weights | self.average
 
@@ -85,7 +85,7 @@ class Stepper:
         self.one_step, self.many_steps = compiled(self._step), compiled(self._steps)
         self.cold_step = compiled(functools.partial(self._step, starts_cold=Size(1)))
 
-    def start(self, weights: Weights) -> TrainState:
+    def start(self, weights: Variables) -> TrainState:
         params = {name: weights[name] for name in self.structure.trainable}
         never, zero = jnp.zeros((), jnp.int32), jnp.zeros(())
         average = params if self.config.average_decay else {}
@@ -128,7 +128,7 @@ class Stepper:
         episodes = batch_of(item, self._episode_keys(state.step))._replace(starts_cold=starts_cold)
         real = jnp.arange(self.batch_size) < self.config.batch_size
 
-        def loss_of(params: Weights) -> Array:
+        def loss_of(params: Variables) -> Array:
             model = self.structure(state.weights | params)
             return model.loss(episodes, self._key(_NOISE_STREAM, state.step), real)
 

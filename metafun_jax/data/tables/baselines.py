@@ -5,9 +5,9 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from metafun_jax.core import Gaussian, masked_mean
+from metafun_jax.core.episode import Episode
 from metafun_jax.core.latest import last_point
 from metafun_jax.data.baselines import Baseline, context_mean
-from metafun_jax.data.episode import Episode
 
 _RIDGE_PENALTY = 1.0
 

@@ -11,9 +11,9 @@ from jaxtyping import Array, Bool, Int, PRNGKeyArray, Shaped
 
 from metafun_jax.config import DataConfig, Range
 from metafun_jax.console import counted, say
+from metafun_jax.core.episode import Episode
 from metafun_jax.data.baselines import base_rate
 from metafun_jax.data.dataset import Dataset
-from metafun_jax.data.episode import Episode
 from metafun_jax.data.names import class_numbers
 from metafun_jax.data.samplers import RowSampler, Sampler, draw_size, split_rows
 from metafun_jax.data.splits import in_split

@@ -9,9 +9,9 @@ from jaxtyping import Float, Int, Shaped
 
 from metafun_jax.config import DataConfig, Range
 from metafun_jax.console import counted, say, some
+from metafun_jax.core.scaling import Scaling
 from metafun_jax.data.dataset import Dataset, Spec, fingerprint
 from metafun_jax.data.samplers import RowSampler
-from metafun_jax.data.scaling import Scaling
 from metafun_jax.data.splits import SPLITS, in_split
 from metafun_jax.data.tables import baselines
 from metafun_jax.data.tables.columns import Notes

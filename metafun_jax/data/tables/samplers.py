@@ -9,7 +9,7 @@ from flax import struct
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from metafun_jax.config import Range
-from metafun_jax.data.episode import Episode
+from metafun_jax.core.episode import Episode
 from metafun_jax.data.samplers import Sampler, draw_distinct, draw_size, split_rows
 from metafun_jax.data.tables.forecast import SLACK
 

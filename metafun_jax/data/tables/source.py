@@ -8,9 +8,9 @@ from jaxtyping import Bool, Float, Int
 
 from metafun_jax.config import DataConfig, memory
 from metafun_jax.console import some
+from metafun_jax.core.scaling import Scaling
 from metafun_jax.data.classes import labelled_dataset
 from metafun_jax.data.dataset import Dataset, Spec
-from metafun_jax.data.scaling import Scaling
 from metafun_jax.data.splits import SPLITS, Groups, in_split, remember, split_groups
 from metafun_jax.data.tables import frequencies, roles, rows, tasks
 from metafun_jax.data.tables.cells import Kind, Table

@@ -7,7 +7,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from metafun_jax.config.baselines import FeatureClassifierConfig
 from metafun_jax.core import Categorical, Context, masked_mean, zero_padding
-from metafun_jax.data.episode import Episode
+from metafun_jax.core.episode import Episode
 from metafun_jax.errors import MetaFunError
 from metafun_jax.layers import State
 from metafun_jax.layers.metric import Statistic, unit

@@ -9,13 +9,13 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from metafun_jax.core import Categorical, Prediction, masked_mean
+from metafun_jax.core.episode import Episode
 from metafun_jax.data.baselines import Baseline, Ranking
-from metafun_jax.data.episode import Episode
+from metafun_jax.data.feed import Feed
 from metafun_jax.data.samplers import HostSampler, RowSampler, Sampler
+from metafun_jax.evaluation.sweep import EpisodeSweep, RowSweep
 from metafun_jax.models.fronts import split_front
-from metafun_jax.models.weights import Structure, Weights
-from metafun_jax.training.feed import Feed
-from metafun_jax.training.sweep import EpisodeSweep, RowSweep
+from metafun_jax.models.structure import Structure, Variables
 
 # Metric -> its value in each episode, in standardised units. "task" says whose episode it was.
 Scores = dict[str, np.ndarray]
@@ -40,12 +40,12 @@ class Scorer:
         num_iters: int | None = None,
         history: bool = False,
     ):
-        def encode(weights: Weights, x: Array) -> Array:
+        def encode(weights: Variables, x: Array) -> Array:
             for layer in split_front(structure(weights))[0]:
                 x = layer(x)
             return x
 
-        def score(weights: Weights, episode: Episode) -> dict[str, Array]:
+        def score(weights: Variables, episode: Episode) -> dict[str, Array]:
             model, episode = structure(weights), episode.cleaned()
             if self._encoded is not None:
                 _, model = split_front(model)
@@ -65,12 +65,12 @@ class Scorer:
         else:
             self._feed = Feed(sampler, self.sweep.keys)
 
-    def feed(self, weights: Weights) -> Feed:
+    def feed(self, weights: Variables) -> Feed:
         if self._encoded is None:
             return self._feed
         return Feed(RowSampler(self._picker, self._encoded(weights)), self.sweep.keys)
 
-    def __call__(self, weights: Weights) -> Scores:
+    def __call__(self, weights: Variables) -> Scores:
         """`weights` are replicated on the devices."""
         return _doubles(self.sweep(weights, self.feed(weights)))
 
@@ -82,7 +82,7 @@ def score_baselines(
     if not baselines:
         return {}
 
-    def score(_: Weights, episode: Episode) -> dict[str, dict[str, Array]]:
+    def score(_: Variables, episode: Episode) -> dict[str, dict[str, Array]]:
         episode = episode.cleaned()
         return {
             name: _score(rule(episode), episode) | _task(episode)

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
+from metafun_jax.core.distributions import Distribution
+
 
 class Scaling(NamedTuple):
     """A shift and a scale for each column. On NumPy arrays it works in float64."""
@@ -26,7 +28,10 @@ class Scaling(NamedTuple):
         """Standardises (points, columns)."""
         return (values - self.shift[None]) / self.scale[None]
 
-    def restore(self, mean: Any, std: Any) -> tuple[Any, Any]:
-        """A (points, columns) mean and its std, or None, in the original units."""
-        scale = self.scale[None]
-        return mean * scale + self.shift[None], None if std is None else std * scale
+    def restore(self, prediction: Distribution) -> Distribution:
+        """A prediction of standardised (points, columns), in the original units."""
+        return prediction.rescaled(self.shift[None], self.scale[None])
+
+    def inverse(self) -> "Scaling":
+        """The scaling whose `apply` undoes this one's."""
+        return Scaling(-self.shift / self.scale, 1 / self.scale)

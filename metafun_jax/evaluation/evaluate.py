@@ -10,19 +10,19 @@ import numpy as np
 from metafun_jax.config import DataConfig, EvalConfig, Range, memory
 from metafun_jax.config.options import option_types
 from metafun_jax.console import say, some
+from metafun_jax.data import sharding
 from metafun_jax.data.custom import EpisodeFunction
 from metafun_jax.data.dataset import Dataset
 from metafun_jax.data.samplers import Sampler
 from metafun_jax.data.sources import load_dataset
 from metafun_jax.data.splits import Seen
 from metafun_jax.errors import MetaFunError
-from metafun_jax.models.build import ModelFactory
+from metafun_jax.evaluation.scoring import Scorer, Scores, score_baselines
+from metafun_jax.evaluation.summary import paired_difference, summarise
 from metafun_jax.runs import checkpoints, seen
+from metafun_jax.runs.build import ModelFactory
 from metafun_jax.runs.directory import Record
 from metafun_jax.runs.trained import TrainedRun
-from metafun_jax.training import sharding
-from metafun_jax.training.scoring import Scorer, Scores, score_baselines
-from metafun_jax.training.summary import paired_difference, summarise
 
 _TABLE_TARGETS = 1000
 

@@ -7,7 +7,7 @@ from jaxtyping import Float
 from scipy.special import stdtrit
 
 from metafun_jax.data.dataset import Spec
-from metafun_jax.training.scoring import Scores
+from metafun_jax.evaluation.scoring import Scores
 
 
 def estimate(

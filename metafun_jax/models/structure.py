@@ -8,7 +8,7 @@ from jaxtyping import Array, ArrayLike
 
 from metafun_jax.models.base import Model
 
-Weights = dict[str, Array]
+Variables = dict[str, Array]
 
 
 class Structure:
@@ -35,11 +35,11 @@ class Structure:
         )
 
 
-def weights_of(model: Model) -> Weights:
+def weights_of(model: Model) -> Variables:
     return _named(nnx.state(model))
 
 
-def _named(state: nnx.State) -> Weights:
+def _named(state: nnx.State) -> Variables:
     leaves = jax.tree.leaves_with_path(state)
     return {
         jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value"): leaf

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
-from metafun_jax.core import Context, Gaussian, zero_padding
+from metafun_jax.core import Context, Distribution, zero_padding
 from metafun_jax.core.checks import points_of
-from metafun_jax.data.scaling import Scaling
+from metafun_jax.core.scaling import Scaling
 
 
 @jax.tree_util.register_static
@@ -35,7 +35,7 @@ class Episode(NamedTuple):
     # Which of a finite set of tasks this is. Intervals then count tasks, not episodes.
     task: Int[Array, "*batch"] | None = None
     # The best possible prediction at the targets, where it is known.
-    posterior: Gaussian | None = None
+    posterior: Distribution | None = None
     # Set by `Model.loss`: the same in a whole batch, for choices that are cheap only if shared.
     batch_key: PRNGKeyArray | None = None
     # The most real points that context and targets hold together, if that is known.
@@ -92,6 +92,5 @@ class Episode(NamedTuple):
                 y_context=y.apply(self.y_context), y_target=y.apply(self.y_target)
             )
             if self.posterior is not None:
-                mean, std = self.posterior
-                episode = episode._replace(posterior=Gaussian(y.apply(mean), std / y.scale[None]))
+                episode = episode._replace(posterior=y.inverse().restore(self.posterior))
         return episode

@@ -7,12 +7,12 @@ import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree, Shaped
 
+from metafun_jax.core.episode import Episode, is_image
 from metafun_jax.core.precision import careful_products
-from metafun_jax.data.episode import Episode, is_image
+from metafun_jax.data import sharding
+from metafun_jax.data.feed import Feed, batch_of, episode_keys, episode_shapes
 from metafun_jax.data.samplers import HostSampler, Sampler
-from metafun_jax.models.weights import Weights
-from metafun_jax.training import sharding
-from metafun_jax.training.feed import Feed, batch_of, episode_keys, episode_shapes
+from metafun_jax.models.structure import Variables
 
 # The same for every run, whatever its seed, so that all are scored on the same episodes.
 _SPLIT_SEEDS = {"train": 9001, "val": 9002, "test": 9003, "all": 9004}
@@ -23,7 +23,7 @@ class EpisodeSweep:
 
     def __init__(
         self,
-        function: Callable[[Weights, Episode], PyTree],
+        function: Callable[[Variables, Episode], PyTree],
         sampler: Sampler | HostSampler,
         split: str,
         count: int,
@@ -33,7 +33,7 @@ class EpisodeSweep:
         self.batch_size = _batch_size(count, self.points, shapes.x_context.shape[2:])
 
         @careful_products()
-        def run_batch(weights: Weights, item: Sampler | Episode, index: Array) -> PyTree:
+        def run_batch(weights: Variables, item: Sampler | Episode, index: Array) -> PyTree:
             return jax.vmap(function, (None, 0))(weights, batch_of(item, self.keys(index)))
 
         self.run_batch = jax.jit(run_batch, out_shardings=sharding.replicated())
@@ -42,7 +42,7 @@ class EpisodeSweep:
         """Of the episodes in a batch."""
         return episode_keys(jax.random.key(self._seed), index * self.batch_size, self.batch_size)
 
-    def __call__(self, weights: Weights, feed: Feed) -> PyTree:
+    def __call__(self, weights: Variables, feed: Feed) -> PyTree:
         indices = range(math.ceil(self.count / self.batch_size))
         items = zip(indices, feed.inputs(indices), strict=True)
         return _joined(
@@ -54,12 +54,12 @@ class RowSweep:
     """`function(weights, rows)`, which treats each row alone, for all of `x`."""
 
     def __init__(
-        self, function: Callable[[Weights, Array], Array], x: Shaped[np.ndarray, "rows ..."]
+        self, function: Callable[[Variables, Array], Array], x: Shaped[np.ndarray, "rows ..."]
     ):
         self.x, self.batch_size = x, _batch_size(len(x), 1, x.shape[1:])
         self.run_batch = jax.jit(careful_products()(function), out_shardings=sharding.replicated())
 
-    def __call__(self, weights: Weights) -> Shaped[np.ndarray, "rows ..."]:
+    def __call__(self, weights: Variables) -> Shaped[np.ndarray, "rows ..."]:
         count, size = len(self.x), self.batch_size
         batches = (
             self.x.take(np.arange(start, start + size), 0, mode="clip")

@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import ArrayLike, PRNGKeyArray
 
-from metafun_jax.data.episode import Episode, is_image
+from metafun_jax.core.episode import Episode, is_image
+from metafun_jax.data import sharding
 from metafun_jax.data.host import on_host
 from metafun_jax.data.samplers import HostSampler, RowSampler, Sampler, first_episodes
 from metafun_jax.errors import MetaFunError
-from metafun_jax.training import sharding
 
 _PREFETCH = 2
 _DEVICE_SHARE = 0.25  # Of a device's memory, for each split's data.

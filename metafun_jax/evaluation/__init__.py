@@ -1,0 +1,1 @@
+"""Scoring, intervals, and the simple rules that every score is set beside."""
