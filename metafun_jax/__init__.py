@@ -10,7 +10,15 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from metafun_jax.config import ClassifierConfig, Config, RegressorConfig, configure
-    from metafun_jax.core import Categorical, Context, Gaussian
+    from metafun_jax.core import (
+        Bernoulli,
+        Categorical,
+        Context,
+        Distribution,
+        Gaussian,
+        NegativeBinomial,
+        StudentT,
+    )
     from metafun_jax.core.episode import Episode
     from metafun_jax.data.custom import numpy_episodes
     from metafun_jax.errors import Diverged, Interrupted, MetaFunError, RunBusy
@@ -26,7 +34,8 @@ if TYPE_CHECKING:
 
 _MODULES = {
     "config": ("ClassifierConfig", "Config", "RegressorConfig", "configure"),
-    "core": ("Categorical", "Context", "Gaussian"),
+    "core": ("Categorical", "Context", "Distribution"),
+    "core.likelihoods": ("Bernoulli", "Gaussian", "NegativeBinomial", "StudentT"),
     "data.custom": ("numpy_episodes",),
     "core.episode": ("Episode",),
     "errors": ("Diverged", "Interrupted", "MetaFunError", "RunBusy"),
@@ -42,10 +51,12 @@ _MODULES = {
 }
 
 __all__ = [
+    "Bernoulli",
     "Categorical",
     "ClassifierConfig",
     "Config",
     "Context",
+    "Distribution",
     "Diverged",
     "Episode",
     "FunctionalEncoder",
@@ -55,8 +66,10 @@ __all__ = [
     "MetaFunError",
     "MetaFunRegressor",
     "Model",
+    "NegativeBinomial",
     "RegressorConfig",
     "RunBusy",
+    "StudentT",
     "compare",
     "configure",
     "evaluate",

@@ -3,16 +3,19 @@
 from metafun_jax.core.context import Context, masked_mean, zero_padding
 from metafun_jax.core.distributions import Categorical, Distribution, Prediction
 from metafun_jax.core.iteration import Pool, iterate, represent, unroll
-from metafun_jax.core.likelihoods import Gaussian
+from metafun_jax.core.likelihoods import Bernoulli, Gaussian, NegativeBinomial, StudentT
 from metafun_jax.core.pooling import attention, pool_with, se_kernel, squared_distances
 
 __all__ = [
+    "Bernoulli",
     "Categorical",
     "Context",
     "Distribution",
     "Gaussian",
+    "NegativeBinomial",
     "Pool",
     "Prediction",
+    "StudentT",
     "attention",
     "iterate",
     "masked_mean",
