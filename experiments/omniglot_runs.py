@@ -48,7 +48,7 @@ def main() -> None:
     if not zipfile.is_zipfile(options.all_runs):
         raise MetaFunError(f"{options.all_runs} is not a zip archive; download it again")
     predictor = metafun_jax.load(options.workdir)
-    if predictor.config.data.source == "omniglot":
+    if predictor.config.data.source.name == "omniglot":
         say("warning: the Vinyals split trains on some of these characters, so this score leaks")
     with zipfile.ZipFile(options.all_runs) as archive:
         errors = run_errors(predictor, archive)

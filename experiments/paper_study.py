@@ -100,7 +100,7 @@ def sinusoid(options: Flags) -> None:
     study, entries, shared = _reusing(options, "sinusoid", {"models": "metafun,maml"})
     # The figure is of one run for each model, and needs no scores.
     jobs = plan.plan(dataclasses.replace(study, seeds=study.seeds[:1]), entries, shared)
-    if any(job.config.data.source != "sinusoid" for (job,) in jobs.values()):
+    if any(job.config.data.source.name != "sinusoid" for (job,) in jobs.values()):
         raise MetaFunError(f"the figure is of --data=sinusoid, unlike the runs of {study.workdir}")
     x, grid = np.array(task.context_x), np.linspace(-5, 5, 400)
     y, truth = (task.amplitude * np.sin(points - task.phase) for points in (x, grid))

@@ -14,13 +14,14 @@ from sklearn.svm import LinearSVC
 
 import metafun_jax
 from metafun_jax import Context, Episode, MetaFunError, configure
-from metafun_jax.config.defaults import MODEL_CONFIGS
+from metafun_jax.config.models import MODELS
+from metafun_jax.config.sources import SOURCES
 from metafun_jax.core.precision import careful_products
 from metafun_jax.data.dataset import Spec
 from metafun_jax.models.baselines import leo, svm
 from metafun_jax.models.structure import Structure
 from metafun_jax.predictor.export import export
-from metafun_jax.runs.build import MODELS
+from metafun_jax.runs.build import model_class
 
 X_DIM, Y_DIM, WAYS = 4, 2, 3
 TINY = {
@@ -49,10 +50,10 @@ def strict_broadcasting():
 @functools.cache
 def tiny(name, task, **options):
     """A model's structure, and random weights: no initial symmetry can then hide a fault."""
-    config = MODEL_CONFIGS[name][task](**TINY[name, task] | options)
+    config = MODELS[name][task].config(**TINY[name, task] | options)
     dims = (X_DIM, Y_DIM) if task == "regression" else (X_DIM,)
     structure = Structure(
-        nnx.eval_shape(lambda: MODELS[name][task](*dims, config, rngs=nnx.Rngs(0)))
+        nnx.eval_shape(lambda: model_class(name, task)(*dims, config, rngs=nnx.Rngs(0)))
     )
     rng = np.random.default_rng(0)
     weights = {
@@ -168,11 +169,11 @@ def test_an_empty_context_gives_a_finite_prior(name):
     assert np.isfinite(jax.tree.leaves(predict(*tiny(name, "regression"), empty))).all()
 
 
-@pytest.mark.parametrize("source", ["sinusoid", "gp", "table", "features", "leo"])
+@pytest.mark.parametrize("source", [s for s in SOURCES if s.kind != "images"], ids=lambda s: s.name)
 def test_defaults_name_their_own_optimiser(source):
     for name, task in TINY:
         assert {"optimizer", "learning_rate", "weight_decay"} <= {
-            *MODEL_CONFIGS[name][task].defaults(source)
+            *MODELS[name][task].config.defaults(source)
         }
 
 
@@ -225,8 +226,8 @@ def test_cnp_summarises_by_a_mean():
 
 def test_anp_attends_to_near_points_from_the_start():
     def influence():
-        config = MODEL_CONFIGS["anp"]["regression"](self_attention_layers=0, num_layers=1)
-        model = MODELS["anp"]["regression"](1, 1, config, rngs=nnx.Rngs(0))
+        config = MODELS["anp"]["regression"].config(self_attention_layers=0, num_layers=1)
+        model = model_class("anp", "regression")(1, 1, config, rngs=nnx.Rngs(0))
         x = jnp.linspace(-1.7, 1.7, 7)[:, None]
         return jax.jacfwd(lambda y: model(x, y, x).mean[:, 0])(jnp.zeros((7, 1)))[..., 0]
 
@@ -329,7 +330,7 @@ def test_svm_and_its_gradient_match_liblinear(points, width, cost):
 
 def test_the_default_number_of_svm_steps_is_enough():
     x, y, one_hot = svm_problem(25, 384)
-    config = MODEL_CONFIGS["metaoptnet"]["classification"]()
+    config = MODELS["metaoptnet"]["classification"].config()
     fit = jax.jit(lambda: svm.fit_svm(x, one_hot, np.ones(4, bool), config.svm_c, config.num_iters))
     expected = liblinear(x, y, config.svm_c)
     assert np.linalg.norm(fit() - expected) < 0.01 * np.linalg.norm(expected)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from metafun_jax.cli import flags, own_code
-from metafun_jax.config.defaults import MODEL_CONFIGS
+from metafun_jax.config.models import MODELS
 from metafun_jax.config.resolve import TRAIN_OPTIONS, select
 from metafun_jax.config.studies import CompareConfig
 from metafun_jax.errors import MetaFunError
@@ -28,12 +28,12 @@ def read_entries(models: Sequence[str]) -> dict[str, dict[str, Any]]:
         path = local_path(model, "models")
         if path.stem in entries:
             raise MetaFunError(f"--models has two entries named {path.stem!r}; rename or drop one")
-        if model in MODEL_CONFIGS:
+        if model in MODELS:
             entries[model] = {"model": model}
         elif path.is_file():
             own = flags.parse((*TRAIN_OPTIONS, own_code.OwnModel), [f"--flagfile={path}"])
             entries[path.stem] = own_code.resolved(own)
         else:
-            known = ", ".join(MODEL_CONFIGS)
+            known = ", ".join(MODELS)
             raise MetaFunError(f"{model!r} in --models is neither a flag file nor one of {known}")
     return entries

@@ -5,8 +5,8 @@ from typing import Any
 
 from metafun_jax.cli import own_code
 from metafun_jax.cli.flags import require
-from metafun_jax.config.data import OUTPUT_SUFFIXES
 from metafun_jax.config.options import Options, option
+from metafun_jax.config.sources import OUTPUT_SUFFIXES
 from metafun_jax.console import say
 from metafun_jax.errors import MetaFunError
 from metafun_jax.files import check_output, local_path

@@ -5,10 +5,10 @@ from typing import Any
 
 from metafun_jax.config.metafun import ModelConfig
 from metafun_jax.config.options import option
+from metafun_jax.config.sources import Source
 from metafun_jax.errors import MetaFunError
 
-_EMBEDDING_SOURCES = ("features", "leo", "custom")
-_IMAGE_SOURCES = ("images", "omniglot", "tfds")
+_EMBEDDINGS = ("features", "custom")  # The kinds of source whose inputs are taken for embeddings.
 
 
 def _inner_steps(default: int) -> Any:
@@ -36,9 +36,11 @@ def _length(steps: int, batch_size: int) -> dict[str, Any]:
     return {"steps": steps, "batch_size": batch_size, "eval_every": min(steps // 10, 1000)}
 
 
-def _regression_length(source: str, sinusoid: int, gp: int) -> dict[str, Any]:
+def _regression_length(source: Source, sinusoid: int, gp: int) -> dict[str, Any]:
     """A table's few tasks are soon overfitted. Generated tasks never run out."""
-    return _length({"table": 2000, "gp": gp}.get(source, sinusoid), 16)
+    if source.kind == "table":
+        return _length(2000, 16)
+    return _length(gp if source.name == "gp" else sinusoid, 16)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +53,7 @@ class MAMLRegressorConfig(ModelConfig):
     num_layers: int = _depth(3)
 
     @classmethod
-    def defaults(cls, source: str) -> dict[str, Any]:
+    def defaults(cls, source: Source) -> dict[str, Any]:
         return _optimizer("muon", 5e-3) | _regression_length(source, sinusoid=12_000, gp=12_000)
 
 
@@ -64,7 +66,7 @@ class CNPConfig(ModelConfig):
     min_std: float = option(0.002, "Floor of the predicted std, in scaled units.", above=0, below=1)
 
     @classmethod
-    def defaults(cls, source: str) -> dict[str, Any]:
+    def defaults(cls, source: Source) -> dict[str, Any]:
         return _optimizer("muon", 2e-3) | _regression_length(source, sinusoid=12_000, gp=24_000)
 
 
@@ -87,7 +89,7 @@ class ANPConfig(CNPConfig):
             )
 
     @classmethod
-    def defaults(cls, source: str) -> dict[str, Any]:
+    def defaults(cls, source: Source) -> dict[str, Any]:
         return _optimizer("muon", 1e-3) | _regression_length(source, sinusoid=6000, gp=14_000)
 
 
@@ -100,12 +102,12 @@ class FeatureClassifierConfig(ModelConfig):
     label_smoothing: float = option(0.1, "Label smoothing.", at_least=0, below=1)
 
     @classmethod
-    def defaults(cls, source: str) -> dict[str, Any]:
-        if source in _IMAGE_SOURCES:
+    def defaults(cls, source: Source) -> dict[str, Any]:
+        if source.kind == "images":
             # Nearly all the weights are the backbone's, so every model trains by its recipe.
             return {"dropout": 0.0}
         recipe = _optimizer("adam", 5e-4) | _length(600, 8)
-        if source == "table":
+        if source.kind == "table":
             recipe |= {"learning_rate": 1e-2, "normalize": False, "dropout": 0.0}
         return recipe
 
@@ -118,9 +120,9 @@ class MAMLClassifierConfig(FeatureClassifierConfig):
     step_size: float = _step_size(25.0)
 
     @classmethod
-    def defaults(cls, source: str) -> dict[str, Any]:
+    def defaults(cls, source: Source) -> dict[str, Any]:
         # Few or uncentred features curve the loss more, so their steps are shorter.
-        own = {"dropout": 0.0} if source in _EMBEDDING_SOURCES else {"step_size": 3.0}
+        own = {"dropout": 0.0} if source.kind in _EMBEDDINGS else {"step_size": 3.0}
         return super().defaults(source) | own
 
 
@@ -149,9 +151,9 @@ class LEOConfig(FeatureClassifierConfig):
     )
 
     @classmethod
-    def defaults(cls, source: str) -> dict[str, Any]:
+    def defaults(cls, source: Source) -> dict[str, Any]:
         own: dict[str, Any] = {"finetune_step_size": 3.0}
-        if source in _EMBEDDING_SOURCES:
+        if source.kind in _EMBEDDINGS:
             own = {"learning_rate": 3e-3, "dropout": 0.4} | _length(1500, 8)
         return super().defaults(source) | own
 

@@ -1,71 +1,59 @@
 """What to read, and how to cut it into episodes."""
 
 import dataclasses
+import re
 from pathlib import Path
-from typing import Literal
+from typing import Literal, cast
 
-from metafun_jax.config import memory
 from metafun_jax.config.options import Options, Range, option
+from metafun_jax.config.sources import SOURCES, Source, Task
 from metafun_jax.errors import MetaFunError
 from metafun_jax.files import any_path, is_remote, local_path
 
-Task = Literal["regression", "classification"]
-
-OUTPUT_SUFFIXES = (".csv", ".tsv", ".parquet")
-WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
-TABLE_SUFFIXES = (
-    *OUTPUT_SUFFIXES,
-    *WORKBOOK_SUFFIXES,
-    *(text + packed for text in (".csv", ".tsv") for packed in (".gz", ".bz2", ".xz", ".zip")),
-)
-GP_KERNELS = ("rbf", "matern", "periodic")
-DATA_HELP = (
-    "sinusoid, gp:rbf, gp:matern, gp:periodic, omniglot[:DIR], leo:DIR, tfds:NAME, or the path of "
-    "a table, an .npz file, a folder of train/val/test .npz files, or a folder of images"
-)
+_USAGE = ", ".join(each.usage for each in SOURCES[:-1]) + f", or {SOURCES[-1].usage}"
 _TABLE = {"source": ("table",)}
 _REGRESSION_TABLE = {**_TABLE, "task": ("regression",)}
-_IMAGES = {"source": ("images", "omniglot", "tfds")}
-_BUILT_IN = ("sinusoid", "gp", "table", "features", "leo", "images", "omniglot", "tfds")
+_IMAGES = {"source": ("images",)}
+_SIZED = {"source": ("generated", "table", "features", "images")}
 
 
 @dataclasses.dataclass(frozen=True)
 class DataConfig(Options):
     """Data and episodes."""
 
-    data: str = option("sinusoid", DATA_HELP + ".")
+    data: str = option("sinusoid", f"One of {_USAGE}.")
     ways: int = option(
         5,
         "Classes in an episode.",
         at_least=2,
         below=10_001,
-        needs={"task": ("classification",), "source": _BUILT_IN},
+        needs={"task": ("classification",), **_SIZED},
     )
     shots: Range = option(
         Range(1, 5),
         "Context points per class. Per task in regression, and at natural --frequencies.",
         at_least=1,
         below=100_001,
-        needs={"source": _BUILT_IN},
+        needs=_SIZED,
     )
     queries: Range = option(
         Range(15, 15),
         "Target points, counted as --shots are.",
         at_least=1,
         below=100_001,
-        needs={"source": _BUILT_IN},
+        needs=_SIZED,
     )
     max_points: int = option(
         0,
         "Draw fewer targets, down to the least of --queries, to keep a generated task within "
         "this many points. 0 sets no limit.",
         at_least=0,
-        needs={"source": ("sinusoid", "gp")},
+        needs={"source": ("generated",)},
     )
     standardize: bool = option(
         True,
         "Scale inputs and outputs by the training split's mean and spread. Tables always are.",
-        needs={"task": ("regression",), "source": ("sinusoid", "gp", "custom")},
+        needs={"task": ("regression",), "source": ("generated", "custom")},
     )
     train_on_val: bool = option(
         False, "Train on train + validation, and keep the final weights instead of the best."
@@ -103,11 +91,7 @@ class DataConfig(Options):
         needs=_REGRESSION_TABLE,
     )
     image_size: int = option(
-        32,
-        "Side in pixels to which images are resized.",
-        at_least=16,
-        below=513,
-        needs=_IMAGES,
+        32, "Side in pixels to which images are resized.", at_least=16, below=513, needs=_IMAGES
     )
     augment: Literal["none", "warp", "warp_mirror"] = option(
         "warp",
@@ -116,51 +100,50 @@ class DataConfig(Options):
     )
 
     @property
-    def source(self) -> str:
-        """The name of the reader that `data` calls for."""
-        if self.data in memory.SOURCES:
-            return memory.SOURCES[self.data]
-        name, _, argument = self.data.partition(":")
-        local_path(argument, "data")
-        if (
-            self.data in ("sinusoid", "custom:regression", "custom:classification")
-            or (name == "gp" and argument in GP_KERNELS)
-            or (name in ("leo", "tfds") and argument)
-            or name == "omniglot"
-        ):
-            return name
+    def source(self) -> Source:
+        """The record of the source that `data` names."""
+        local_path(self.argument, "data")  # Refuses a URL after `leo:` and the like.
+        for source in SOURCES:
+            if source.pattern and re.fullmatch(source.pattern, self.data):
+                return source
         # A bucket is slow to ask, so its files are known by their names alone.
         path = Path(self.data) if is_remote(self.data) else self.path()
-        if not is_remote(self.data) and path.is_dir():
-            return "features" if any(path.glob("*.npz")) else "images"
-        if path.name.lower().endswith(TABLE_SUFFIXES):
-            return "table"
-        if path.suffix.lower() == ".npz":
-            return "features"
+        for source in SOURCES:
+            if path.is_dir():
+                if source.reads_folder and source.reads_folder(path):
+                    return source
+            elif path.name.lower().endswith(source.suffixes):
+                return source
         if is_remote(self.data):
             raise MetaFunError(
                 f"--data={self.data} is a URL, and only a table or an .npz file is read from a "
                 "bucket; copy or mount it"
             )
-        raise MetaFunError(f"--data={self.data} is no known kind of file; it takes {DATA_HELP}")
+        raise MetaFunError(f"--data={self.data} is no known kind of file; it takes {_USAGE}")
 
     @property
     def task(self) -> Task:
+        """A table's columns tell it. Any other source serves one task, or has it in its name."""
         source = self.source
-        if source == "table" and bool(self.y_columns) == bool(self.label_column):
+        if source.kind != "table":
+            first, *others = source.defaults
+            return cast(Task, self.argument) if others else first
+        if bool(self.y_columns) == bool(self.label_column):
             raise MetaFunError(
                 f"{self.data} needs either --y_columns (regression) or --label_column "
                 "(classification)"
             )
-        regression = source in ("sinusoid", "gp") or self.data == "custom:regression"
-        if regression or (source == "table" and self.y_columns):
-            return "regression"
-        return "classification"
+        return "regression" if self.y_columns else "classification"
 
     @property
     def sampled(self) -> bool:
         """Whether episodes are samples of a task's rows, at their classes' natural frequencies."""
         return bool(self.task_column and self.label_column) and self.frequencies != "balanced"
+
+    @property
+    def scores_all_rows(self) -> bool:
+        """Whether a task is scored on all its rows outside the context, not on `queries`."""
+        return self.sampled or (self.source.kind == "table" and bool(self.y_columns))
 
     @property
     def argument(self) -> str:
@@ -171,14 +154,15 @@ class DataConfig(Options):
         """The file or folder that `data` names."""
         path = any_path(self.data, "data")
         if not self.data or not path.exists():
-            raise MetaFunError(f"--data={self.data} does not exist; it takes {DATA_HELP}")
+            raise MetaFunError(f"--data={self.data} does not exist; it takes {_USAGE}")
         return path
 
     def absolute(self) -> "DataConfig":
         """The same with any path made absolute, so that it holds from another directory."""
-        if self.source in ("table", "features", "images") and self.data not in memory.SOURCES:
+        named = re.fullmatch(self.source.pattern, self.data)
+        if not named:
             return dataclasses.replace(self, data=str(self.path()))
-        if self.source in ("leo", "omniglot") and self.argument:
-            folder = local_path(self.argument, "data").resolve()
-            return dataclasses.replace(self, data=f"{self.source}:{folder}")
+        if folder := named.groupdict().get("folder"):
+            prefix = self.data.removesuffix(folder)
+            return dataclasses.replace(self, data=f"{prefix}{local_path(folder, 'data').resolve()}")
         return self

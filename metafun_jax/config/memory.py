@@ -7,7 +7,6 @@ from typing import Any
 from metafun_jax.errors import MetaFunError
 
 FRAME, ARRAYS = "<data frame>", "<arrays>"
-SOURCES = {FRAME: "table", ARRAYS: "features"}
 
 
 class InMemory(str):

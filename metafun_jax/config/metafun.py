@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, Literal
 
 from metafun_jax.config.options import Options, option, why_idle
+from metafun_jax.config.sources import Source
 from metafun_jax.errors import MetaFunError
 
 _WIDEST = 16_385
@@ -24,7 +25,7 @@ class ModelConfig(Options):
                 raise MetaFunError(f"--{field.name} {reason}; remove it")
 
     @classmethod
-    def defaults(cls, source: str) -> dict[str, Any]:
+    def defaults(cls, source: Source) -> dict[str, Any]:
         """Options, of any group, that this model prefers on this source of data."""
         return {}
 
@@ -103,7 +104,7 @@ class RegressorConfig(MetaFunConfig):
     context_loss: bool = option(False, "Add the loss on the context to that on the targets.")
 
     @classmethod
-    def defaults(cls, source: str) -> dict[str, Any]:
+    def defaults(cls, source: Source) -> dict[str, Any]:
         return {
             "optimizer": "muon",
             "learning_rate": 2e-3,

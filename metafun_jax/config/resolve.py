@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from metafun_jax.config import memory
-from metafun_jax.config.data import DataConfig, Task
-from metafun_jax.config.defaults import DATA_DEFAULTS, MODEL_CONFIGS, PRESETS, SAMPLED
+from metafun_jax.config.data import DataConfig
 from metafun_jax.config.metafun import ModelConfig
+from metafun_jax.config.models import MODEL_OPTIONS, MODELS
 from metafun_jax.config.options import Options, option, option_types, typed, why_idle
 from metafun_jax.config.parsing import parse
+from metafun_jax.config.presets import PRESETS
+from metafun_jax.config.sources import SAMPLED, Task
 from metafun_jax.config.training import TrainingConfig
 from metafun_jax.errors import MetaFunError
 from metafun_jax.files import any_path
@@ -22,16 +24,11 @@ class RunConfig(Options):
     """The run."""
 
     workdir: str = option("", "Run directory. Run the same command again to resume.")
-    model: str = option("metafun", f"One of {', '.join(MODEL_CONFIGS)}.")
+    model: str = option("metafun", f"One of {', '.join(MODELS)}.")
     preset: str = option("", "paper: the model and the optimiser exactly as published.")
 
 
-TRAIN_OPTIONS: tuple[type[Options], ...] = (
-    RunConfig,
-    DataConfig,
-    TrainingConfig,
-    *dict.fromkeys(config for tasks in MODEL_CONFIGS.values() for config in tasks.values()),
-)
+TRAIN_OPTIONS: tuple[type[Options], ...] = (RunConfig, DataConfig, TrainingConfig, *MODEL_OPTIONS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +77,7 @@ def configure(**options: Any) -> Config:
     model = model_config(run.model, task)
     _check_names(options, model, f"--model={run.model} in {task}")
 
-    defaults = DATA_DEFAULTS.get((source, task), {}) | (SAMPLED if data.sampled else {})
+    defaults = dict(source.defaults[task]) | (SAMPLED if data.sampled else {})
     defaults |= model.defaults(source) | _preset(run, task)
     if "shots" in options or "queries" in options:
         defaults.pop("max_points", None)  # It belongs to the default episode sizes.
@@ -108,11 +105,11 @@ def select[Group: Options](group: type[Group], options: Mapping[str, Any]) -> Gr
 
 
 def model_config(name: str, task: Task) -> type[ModelConfig]:
-    if name not in MODEL_CONFIGS:
-        raise MetaFunError(f"--model={name} is not one of {', '.join(MODEL_CONFIGS)}")
-    if task not in MODEL_CONFIGS[name]:
+    if name not in MODELS:
+        raise MetaFunError(f"--model={name} is not one of {', '.join(MODELS)}")
+    if task not in MODELS[name]:
         raise MetaFunError(f"--model={name} does not do {task}, which this data calls for")
-    return MODEL_CONFIGS[name][task]
+    return MODELS[name][task].config
 
 
 def _preset(run: RunConfig, task: Task) -> dict[str, Any]:
@@ -138,7 +135,7 @@ def _check_names(options: Mapping[str, Any], model: type[ModelConfig], chosen: s
 
 def idle_options(config: Config) -> dict[str, str]:
     """The options that have no effect in this run, each with the reason."""
-    values = config.options() | {"task": config.task, "source": config.data.source}
+    values = config.options() | {"task": config.task, "source": config.data.source.kind}
     fields = (
         f for g in (config.data, config.training, config.model) for f in dataclasses.fields(g)
     )

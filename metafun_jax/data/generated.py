@@ -39,11 +39,11 @@ _KERNELS: dict[str, _Kernel] = {
 
 def load(config: DataConfig, spec: Spec | None) -> Dataset:
     if spec is None:
-        x, y = (Scaling(*np.array(moments)[:, None]) for moments in _MOMENTS[config.source])
+        x, y = (Scaling(*np.array(moments)[:, None]) for moments in _MOMENTS[config.source.name])
         spec = Spec("regression", (1,), 1, *((x, y) if config.standardize else ()))
     if (spec.x_shape, spec.y_dim) != ((1,), 1):
         raise MetaFunError(f"{config.data} has one input and one output, unlike the model")
-    is_gp = config.source == "gp"
+    is_gp = config.source.name == "gp"
 
     def sampler(split: str, sizes: DataConfig) -> FunctionSampler:
         if is_gp and _total(sizes) > MAX_GP_POINTS:

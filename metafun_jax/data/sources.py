@@ -1,4 +1,4 @@
-"""The tables of data sources and input formats. A module is imported only when it is used."""
+"""Reading data, and encoding a user's inputs. A module is imported only when it is used."""
 
 import importlib
 from typing import Any
@@ -10,18 +10,6 @@ from metafun_jax.data import custom
 from metafun_jax.data.dataset import Dataset, Spec
 from metafun_jax.errors import MetaFunError
 
-# Modules with `load(config, spec) -> Dataset`. Given a spec, they preprocess as it says.
-SOURCES = {
-    "sinusoid": "generated",
-    "gp": "generated",
-    "features": "features",
-    "leo": "leo",
-    "table": "tables.source",
-    "images": "images.folders",
-    "omniglot": "images.omniglot",
-    "tfds": "tfds",
-}
-
 # Modules with `encode_inputs(spec, x, name) -> array`, from users' inputs to unscaled arrays.
 FORMATS = {"arrays": "arrays", "table": "tables.encoding", "images": "images.pixels"}
 
@@ -30,7 +18,7 @@ def load_dataset(
     config: DataConfig, spec: Spec | None = None, episode_fn: custom.EpisodeFunction | None = None
 ) -> Dataset:
     """Reads the data. Given a trained model's `spec`, it keeps that preprocessing."""
-    if (config.source == "custom") != (episode_fn is not None):
+    if (config.source.kind == "custom") != (episode_fn is not None):
         raise MetaFunError(
             "an episode_fn, passed as episode_fn= or --episode_fn=module:name, goes with "
             f"data='custom:regression' or 'custom:classification'; here data is {config.data!r} "
@@ -40,7 +28,7 @@ def load_dataset(
         raise MetaFunError(f"{config.data} is for {config.task}, but the model for {spec.task}")
     if episode_fn is not None:
         return custom.load(config, spec, episode_fn)
-    return _module(SOURCES[config.source]).load(config, spec)
+    return _module(config.source.module).load(config, spec)
 
 
 def encode_inputs(spec: Spec, x: Any, name: str) -> np.ndarray:

@@ -124,7 +124,7 @@ def _load(
     def load(met: Seen) -> Dataset:
         return load_dataset(data, dataclasses.replace(record.spec, seen=met), episode_fn)
 
-    if data.source in ("sinusoid", "gp", "custom"):
+    if data.source.endless:
         return load({})
     if options.data is None:
         dataset = load(seen.inherited(record))
@@ -160,12 +160,12 @@ def episode_sizes(data: DataConfig, record: Record, options: EvalConfig) -> Data
         for name in ("ways", "shots", "queries")
         if (value := getattr(options, name)) is not None
     }
-    if given and data.source == "custom":
+    if given and data.source.sets_sizes:
         raise MetaFunError(f"{', '.join(given)} has no effect: episode_fn sets the sizes")
     if "ways" in given and record.spec.task == "regression":
         raise MetaFunError("--ways has no effect in regression; remove it")
     if given:
         given["max_points"] = 0
-    if data.sampled or (data.source == "table" and record.spec.task == "regression"):
+    if data.scores_all_rows:
         given.setdefault("queries", Range(_TABLE_TARGETS, _TABLE_TARGETS))
     return dataclasses.replace(data, **given)

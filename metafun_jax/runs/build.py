@@ -1,35 +1,23 @@
 """From a configuration and the form of the data to a model."""
 
+import pkgutil
 from collections.abc import Callable
 from typing import Any
 
 from flax import nnx
 
 from metafun_jax.config import Config, Task
+from metafun_jax.config.models import MODELS
 from metafun_jax.data.dataset import Spec
 from metafun_jax.data.tables.forecast import Forecast
 from metafun_jax.layers.backbones import Conv4
-from metafun_jax.models import baselines
 from metafun_jax.models.base import Model
-from metafun_jax.models.classifier import MetaFunClassifier
 from metafun_jax.models.forecaster import Forecaster
 from metafun_jax.models.frequencies import WithFrequencies
-from metafun_jax.models.regressor import MetaFunRegressor
 from metafun_jax.models.wrappers import WithBackbone
 
 # Called with the model's config dataclass, the data's spec and the random streams.
 ModelFactory = Callable[[Any, Spec, nnx.Rngs], Model]
-
-# Regressors take (x_dim, y_dim, config, rngs=), and classifiers (x_dim, config, rngs=).
-MODELS: dict[str, dict[Task, Callable[..., Model]]] = {
-    "metafun": {"regression": MetaFunRegressor, "classification": MetaFunClassifier},
-    "maml": {"regression": baselines.MAMLRegressor, "classification": baselines.MAMLClassifier},
-    "cnp": {"regression": baselines.CNP},
-    "anp": {"regression": baselines.ANP},
-    "protonet": {"classification": baselines.ProtoNet},
-    "leo": {"classification": baselines.LEO},
-    "metaoptnet": {"classification": baselines.MetaOptNet},
-}
 
 
 def build_model(config: Config, spec: Spec, factory: ModelFactory | None = None) -> Model:
@@ -43,8 +31,13 @@ def build_model(config: Config, spec: Spec, factory: ModelFactory | None = None)
     return model
 
 
+def model_class(name: str, task: Task) -> Callable[..., Model]:
+    """A regressor takes (x_dim, y_dim, config, rngs=), and a classifier (x_dim, config, rngs=)."""
+    return pkgutil.resolve_name(f"metafun_jax.models.{MODELS[name][task].location}")
+
+
 def _built_in(config: Config, spec: Spec, rngs: nnx.Rngs) -> Model:
-    model = MODELS[config.model_name][config.task]
+    model = model_class(config.model_name, config.task)
     if len(spec.x_shape) == 3:
         backbone = Conv4(spec.x_shape, augmentation=config.data.augment, rngs=rngs)
         return WithBackbone(backbone, model(backbone.out_dim, config.model, rngs=rngs))

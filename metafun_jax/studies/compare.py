@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from metafun_jax.config import DataConfig
-from metafun_jax.config.defaults import MODEL_CONFIGS
+from metafun_jax.config.models import MODELS
 from metafun_jax.config.resolve import select
 from metafun_jax.config.studies import CompareConfig, StudyConfig
 from metafun_jax.errors import MetaFunError
@@ -121,7 +121,7 @@ def tabulate(study: StudyConfig, outcomes: Outcomes) -> Report:
 
 def _models_for(shared: Flags) -> list[str]:
     task = select(DataConfig, shared).task
-    return [name for name, tasks in MODEL_CONFIGS.items() if task in tasks]
+    return [name for name, tasks in MODELS.items() if task in tasks]
 
 
 def _figures(

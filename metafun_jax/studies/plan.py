@@ -16,7 +16,7 @@ from metafun_jax.config import (
     configure,
     memory,
 )
-from metafun_jax.config.defaults import MODEL_CONFIGS
+from metafun_jax.config.models import MODEL_OPTIONS
 from metafun_jax.config.options import as_text, option_types
 from metafun_jax.config.resolve import RunConfig, idle_options, model_config, select
 from metafun_jax.config.studies import StudyConfig
@@ -103,8 +103,8 @@ def applicable(own: Flags, extra: Flags) -> dict[str, Any]:
     both = {**own, **extra}
     name = select(RunConfig, both).model
     model = model_config(name, select(DataConfig, both).task)
-    every = (config for tasks in MODEL_CONFIGS.values() for config in tasks.values())
-    foreign = {flag for config in every for flag in option_types(config)} - set(option_types(model))
+    every = {flag for config in MODEL_OPTIONS for flag in option_types(config)}
+    foreign = every - set(option_types(model))
     if name != "metafun":
         foreign.add("preset")
     kept = {flag: value for flag, value in extra.items() if flag not in foreign}
@@ -147,7 +147,7 @@ def common_episodes(study: StudyConfig, configs: Sequence[Config]) -> list[EvalC
     sizes = {name: getattr(first, name) for name in SIZES if name in differing}
     if "max_points" in differing:
         sizes["shots"] = first.shots  # Naming any size lifts the limit for all.
-    if first.sampled or (first.source, configs[0].task) == ("table", "regression"):
+    if first.scores_all_rows:
         sizes.pop("queries", None)  # A table's tasks are scored on all their other rows.
     return [
         EvalConfig(

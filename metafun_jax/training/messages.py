@@ -47,7 +47,7 @@ def closing(record: Record, progress: Progress) -> str:
     lines = [f"{ending} at step {step}; kept step {best} in {record.config.workdir}."]
     if scores := next((_scores(row, data) for row in progress.rows if row["step"] == best), ""):
         lines.append(f"Best: {scores}")
-        if data.source != "custom" and data.shots.low < data.shots.high:
+        if not data.source.sets_sizes and data.shots.low < data.shots.high:
             lines.append("These are means over all those sizes. To score one, give eval --shots=N.")
     return "\n".join(lines)
 
@@ -55,14 +55,14 @@ def closing(record: Record, progress: Progress) -> str:
 def _scores(row: Row, data: DataConfig) -> str:
     """A row's validation scores, if it has any, and the shots that they are a mean over."""
     scores = [f"{name} {value:.4g}" for name, value in row.items() if name.startswith("val_")]
-    if scores and data.source != "custom":
+    if scores and not data.source.sets_sizes:
         mixed = data.shots.low < data.shots.high
         scores.append(f"({'mixing' if mixed else 'at'} {_span(data.shots, 'shot', 'shots')})")
     return "  ".join(scores)
 
 
 def _sizes(data: DataConfig, sampler: Sampler | HostSampler) -> str:
-    if data.source == "custom":  # No flag tells the sizes, so a sample does.
+    if data.source.sets_sizes:  # No flag tells the sizes, so a sample does.
         sample = first_episodes(sampler, 64)
         context, targets = (
             Range(int(counts.min()), int(counts.max()))

@@ -21,7 +21,7 @@ import pyarrow.csv
 import pyarrow.parquet
 import python_calamine
 
-from metafun_jax.config.data import TABLE_SUFFIXES, WORKBOOK_SUFFIXES
+from metafun_jax.config.sources import TABLE_SUFFIXES, WORKBOOK_SUFFIXES
 from metafun_jax.console import counted, some
 from metafun_jax.errors import MetaFunError
 

@@ -6,7 +6,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
 
-from metafun_jax.config.data import OUTPUT_SUFFIXES
+from metafun_jax.config.sources import OUTPUT_SUFFIXES
 from metafun_jax.data.tables.cells import is_nested
 from metafun_jax.errors import MetaFunError
 from metafun_jax.files import replacing
