@@ -18,8 +18,9 @@ from metafun_jax.cli.compare import read_entries
 from metafun_jax.config.resolve import TRAIN_OPTIONS
 from metafun_jax.config.studies import StudyConfig
 from metafun_jax.errors import Interrupted
+from metafun_jax.evaluation import cache
 from metafun_jax.runs.directory import Record
-from metafun_jax.studies import jobs, plan, scores
+from metafun_jax.studies import jobs, plan
 from metafun_jax.training import reporting
 
 EXPERIMENTS = Path(__file__).parents[1] / "experiments"
@@ -40,7 +41,7 @@ def forbid(monkeypatch, *steps):
         monkeypatch.setattr(module, name, lambda *_, name=name, **__: pytest.fail(f"{name} ran"))
 
 
-TRAINING, SCORING = (jobs, "train"), (scores, "_compute")
+TRAINING, SCORING = (jobs, "train"), (cache, "_compute")
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -16,13 +16,13 @@ from metafun_jax.config.options import option_types
 from metafun_jax.config.resolve import TRAIN_OPTIONS
 from metafun_jax.config.studies import CompareConfig, IterationsConfig, SearchConfig, StudyConfig
 from metafun_jax.core import iterate
+from metafun_jax.evaluation.cache import STUDY
+from metafun_jax.evaluation.seeds import over_seeds, paired, smallest_as_good
 from metafun_jax.runs.lock import locked
 from metafun_jax.studies import jobs, plan, search
 from metafun_jax.studies.costs import count_flops
 from metafun_jax.studies.report import markdown, with_interval
-from metafun_jax.studies.scores import STUDY
 from metafun_jax.studies.space import default_space
-from metafun_jax.studies.statistics import over_seeds, paired, smallest_as_good
 
 NOISE = np.random.default_rng(0).normal(size=(6, 400))
 

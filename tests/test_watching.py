@@ -15,9 +15,10 @@ from matplotlib.image import imread
 from test_sharding import ends, two_hosts
 
 from metafun_jax import Diverged, Interrupted, MetaFunError, compare, configure, load, search, train
+from metafun_jax.evaluation import cache
 from metafun_jax.plots.training import plot_learning_curve
 from metafun_jax.runs.checkpoints import saved_steps
-from metafun_jax.studies import jobs, scores
+from metafun_jax.studies import jobs
 from metafun_jax.training import loop, reporting, signals
 from metafun_jax.training.optimizer import schedule
 from metafun_jax.training.step import Stepper
@@ -229,7 +230,7 @@ def test_a_study_has_one_time_limit_and_watching_it_repeats_no_work(
     options["seeds"] = (0, 1)
     monkeypatch.setattr(jobs, "train", None)
     text = compare(tmp_path, **options).text
-    monkeypatch.setattr(scores, "_compute", None)
+    monkeypatch.setattr(cache, "_compute", None)
     assert compare(tmp_path, log_every=3, profile=True, **options).text == text
 
 

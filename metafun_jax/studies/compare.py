@@ -13,7 +13,9 @@ from metafun_jax.config.models import MODELS
 from metafun_jax.config.resolve import select
 from metafun_jax.config.studies import CompareConfig, StudyConfig
 from metafun_jax.errors import MetaFunError
+from metafun_jax.evaluation.cache import describe
 from metafun_jax.evaluation.scoring import Scores
+from metafun_jax.evaluation.seeds import Estimate, common_metric, over_seeds, paired
 from metafun_jax.files import replacing
 from metafun_jax.plots.studies import plot_comparison
 from metafun_jax.studies.jobs import Outcome, run_entries
@@ -26,8 +28,6 @@ from metafun_jax.studies.report import (
     number,
     with_interval,
 )
-from metafun_jax.studies.scores import describe
-from metafun_jax.studies.statistics import Estimate, common_metric, over_seeds, paired
 from metafun_jax.training.signals import Deadline
 
 Outcomes = Mapping[str, Sequence[Outcome]]

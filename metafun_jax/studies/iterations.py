@@ -15,7 +15,9 @@ from metafun_jax.config.studies import MAX_CURVE, IterationsConfig
 from metafun_jax.console import say
 from metafun_jax.data.samplers import first_episodes
 from metafun_jax.errors import MetaFunError
+from metafun_jax.evaluation.cache import describe, score
 from metafun_jax.evaluation.evaluate import Evaluation
+from metafun_jax.evaluation.seeds import common_metric, over_seeds, smallest_as_good
 from metafun_jax.files import replacing
 from metafun_jax.plots.studies import plot_iterations
 from metafun_jax.runs.directory import RECORD
@@ -31,8 +33,6 @@ from metafun_jax.studies.report import (
     number,
     with_interval,
 )
-from metafun_jax.studies.scores import describe, score
-from metafun_jax.studies.statistics import common_metric, over_seeds, smallest_as_good
 from metafun_jax.training.signals import Deadline
 
 Models = Mapping[int, Sequence[Outcome]]  # The seeds of each trained T.

@@ -11,12 +11,12 @@ from metafun_jax.config import Config, DataConfig, EvalConfig
 from metafun_jax.console import say
 from metafun_jax.data.custom import EpisodeFunction
 from metafun_jax.errors import Diverged, Interrupted, RunBusy
+from metafun_jax.evaluation.cache import STUDY, Scored, deciding, score
 from metafun_jax.files import write_text
 from metafun_jax.runs.build import ModelFactory
 from metafun_jax.runs.directory import existing_record
 from metafun_jax.runs.lock import locked
 from metafun_jax.runs.trained import TrainedRun
-from metafun_jax.studies.scores import STUDY, Scored, deciding, score
 from metafun_jax.training.loop import train
 from metafun_jax.training.setup import read_data
 from metafun_jax.training.signals import Deadline

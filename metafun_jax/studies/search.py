@@ -18,6 +18,7 @@ from metafun_jax.config.options import as_text
 from metafun_jax.config.studies import SearchConfig
 from metafun_jax.config.training import JOB_OPTIONS
 from metafun_jax.errors import MetaFunError
+from metafun_jax.evaluation.seeds import common_metric
 from metafun_jax.evaluation.summary import merit
 from metafun_jax.files import check_output, head, local_path, write_text
 from metafun_jax.studies import plan
@@ -26,7 +27,6 @@ from metafun_jax.studies.jobs import Runner, share
 from metafun_jax.studies.plan import Flags
 from metafun_jax.studies.report import Report, check_report, markdown, number
 from metafun_jax.studies.space import Space, default_space, option_kinds, read_space
-from metafun_jax.studies.statistics import common_metric
 from metafun_jax.training.signals import Deadline
 
 _DRAWN = "drawn.json"
