@@ -70,12 +70,16 @@ def plain_form(model: Model) -> Model:
     if not isinstance(model, Wrapper):
         return _PlainModel(model)
     outer = copy.copy(model)
-    outer.inner = plain_form(model.inner)
+    outer.inner, outer.objective = plain_form(model.inner), None
     return outer
 
 
 class _PlainModel(Wrapper):
     """The tests' oracle behind the interface of a model. All its work waits for the targets."""
+
+    def __init__(self, inner):
+        super().__init__(inner)
+        self.objective = None
 
     def adapt_task(self, context, num_iters, history, key):
         return context, None
@@ -86,9 +90,6 @@ class _PlainModel(Wrapper):
         if ways:
             return Categorical(output)
         return Gaussian(*output[: 2 if self.inner.config.loss == "gaussian" else 1])
-
-    def starts_warm(self, key):
-        return None
 
     def task_loss(self, episode, key):
         return Plain(self.inner).task_loss(episode, key)

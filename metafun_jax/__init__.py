@@ -24,13 +24,14 @@ if TYPE_CHECKING:
     from metafun_jax.errors import Diverged, Interrupted, MetaFunError, RunBusy
     from metafun_jax.evaluation.evaluate import evaluate
     from metafun_jax.layers import FunctionalEncoder
-    from metafun_jax.models import MetaFunClassifier, MetaFunRegressor, Model
+    from metafun_jax.models import MetaFunClassifier, MetaFunRegressor, Model, Objective
     from metafun_jax.predictor import load
     from metafun_jax.predictor.export import export
     from metafun_jax.studies.compare import compare
     from metafun_jax.studies.iterations import iterations
     from metafun_jax.studies.search import search
     from metafun_jax.training.loop import train
+    from metafun_jax.training.optimizer import add_input_decay
 
 _MODULES = {
     "config": ("ClassifierConfig", "Config", "RegressorConfig", "configure"),
@@ -40,7 +41,7 @@ _MODULES = {
     "core.episode": ("Episode",),
     "errors": ("Diverged", "Interrupted", "MetaFunError", "RunBusy"),
     "layers": ("FunctionalEncoder",),
-    "models": ("MetaFunClassifier", "MetaFunRegressor", "Model"),
+    "models": ("MetaFunClassifier", "MetaFunRegressor", "Model", "Objective"),
     "predictor": ("load",),
     "predictor.export": ("export",),
     "studies.compare": ("compare",),
@@ -48,6 +49,7 @@ _MODULES = {
     "studies.search": ("search",),
     "evaluation.evaluate": ("evaluate",),
     "training.loop": ("train",),
+    "training.optimizer": ("add_input_decay",),
 }
 
 __all__ = [
@@ -67,9 +69,11 @@ __all__ = [
     "MetaFunRegressor",
     "Model",
     "NegativeBinomial",
+    "Objective",
     "RegressorConfig",
     "RunBusy",
     "StudentT",
+    "add_input_decay",
     "compare",
     "configure",
     "evaluate",

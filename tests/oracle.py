@@ -1,7 +1,8 @@
 """MetaFun in its plain form: r is carried at every point, targets too, through each iteration.
 
 The paper's parts are written here from the equations, and share nothing with the package but the
-names of the weights. The parts that only our defaults have are borrowed from the model.
+names of the weights. `Plain`, which the benchmark races, borrows the parts that only our defaults
+have, tuning and all. `Reference`, which the tests trust, writes those from their equations too.
 """
 
 import itertools
@@ -10,10 +11,10 @@ import jax
 import jax.numpy as jnp
 
 from metafun_jax.core import Context
-from metafun_jax.core.losses import anytime_weights
 from metafun_jax.core.precision import careful_products
 from metafun_jax.layers import Local
 from metafun_jax.layers.representation import Representation
+from metafun_jax.models.objective import anytime_weights
 from metafun_jax.models.structure import weights_of
 
 
@@ -122,7 +123,9 @@ class Plain:
             total += (
                 config.orthogonality_weight * ((rows @ rows.T - jnp.eye(len(rows))) ** 2).mean()
             )
-        return total + (self.model.metric.penalty() if self.classifies and config.metric else 0)
+        if self.classifies and config.metric:
+            total += 0.02 * ((4 / len(w["metric.shift"]) * w["metric.correction"]) ** 2).sum()
+        return total
 
     def trend(self, x):
         return x @ self.w["slopes"] if "slopes" in self.w else 0
@@ -206,11 +209,15 @@ class Plain:
                 raw = jax.nn.relu(raw) if index else raw
                 raw = jnp.einsum("pa,pab->pb", raw, kernel.reshape(-1, a, b)) + bias
         else:
-            raw = self.model.decoder(Representation(x, density, r))
+            raw = self.default_decoder(x, density, r)
         if self.classifies:
             return raw
         mean, spread = jnp.split(raw, 2, -1)
         return mean + self.trend(x), config.min_std + (1 - config.min_std) * jax.nn.softplus(spread)
+
+    def default_decoder(self, x, density, r):
+        class_mask = jnp.ones(r.shape[1], bool) if self.classifies else None
+        return self.model.decoder(Representation(x, density, class_mask, r), None)
 
     def point_losses(self, prediction, y):
         if self.classifies:
@@ -219,3 +226,83 @@ class Plain:
         if self.config.loss == "mse":
             return ((mean - y) ** 2).mean(-1)
         return -jax.scipy.stats.norm.logpdf(y, mean, std).mean(-1)
+
+
+class Reference(Plain):
+    """The defaults too are written out here, pair by pair, with no thought for speed."""
+
+    def features(self, x):
+        if not (self.classifies and self.config.metric):
+            return super().features(x)
+        w, width = self.w, x.shape[-1]
+        if width > 32:
+            x = x / jnp.linalg.norm(x, axis=-1, keepdims=True)
+        z = (x - w["metric.mean"]) @ w["metric.matrix"]
+        z = z + 4 / width * (z @ w["metric.correction"] + w["metric.shift"])
+        z = jnp.column_stack([z, jnp.exp(w["metric.log_lift"]) * jnp.ones(len(z))])
+        return z / jnp.linalg.norm(z, axis=-1, keepdims=True)
+
+    def pooling(self, x, context):
+        if self.config.pooling != "multiscale":
+            return super().pooling(x, context)
+        return (self.sphere if self.classifies else self.rotary)(x, context)
+
+    def rotary(self, x, context):
+        """Each head's channels are complex numbers, and its kernel has a phase."""
+        scales = jnp.exp(self.w["encoder.pooling.log_lengthscale"])
+        gaps = (context.x[None] - x[:, None])[None] / scales[:, None, None]
+        k = jnp.exp(-0.5 * (gaps**2).sum(-1)) * context.mask
+        phases = jnp.einsum("hqcd,hdf->hqcf", gaps, self.w["encoder.pooling.frequency"])
+        mass = k.sum(-1)
+
+        def pool(u):
+            parts = u.reshape(len(u), len(scales), 2, -1)
+            weights = (k / (mass[..., None] + 1))[..., None] * jnp.exp(1j * phases)
+            pooled = jnp.einsum("hqcf,chf->qhf", weights, parts[:, :, 0] + 1j * parts[:, :, 1])
+            return jnp.stack([pooled.real, pooled.imag], 2).reshape(len(x), -1)
+
+        return pool, jnp.log((1 + mass) / (1 + mass / 8)).T
+
+    def sphere(self, x, context):
+        n, cosine = len(context.x), x @ context.x.T
+        sharpness = jnp.exp(self.w["encoder.pooling.log_sharpness"])
+        kernels = jnp.stack([cosine, *(jnp.exp(each * (cosine - 1)) for each in sharpness)], -1)
+        k = kernels @ jax.nn.softmax(self.w["encoder.pooling.mix"])
+        nearest = (k[:n] * (1 - jnp.eye(n))).max(-1)
+        sizes = (context.y[:, None] == context.y).sum(-1)
+        k = k.at[:n].add(-jnp.diag(0.75 * (1 - sizes / sizes.max()) * (1 - nearest)))
+        return lambda u: jnp.tensordot(k, u, 1), x[:, :0]
+
+    def update(self, r, local):
+        x, y, *_ = local.context
+        if self.config.update == "residual":
+            return self.residual("encoder.update", r, x, jnp.column_stack([3 * y, local.density]))
+        if self.config.update != "descent":
+            return super().update(r, local)
+        logits, own = r[..., 0], jax.nn.one_hot(y, r.shape[1])
+        p, share = jax.nn.softmax(logits), 1 / (y[:, None] == y).sum(-1, keepdims=True)
+        gap = jnp.tanh((logits - logits.max(-1, keepdims=True)) / 4)
+        gate = jnp.stack([p, own, gap, share * jnp.ones_like(p)], -1)
+        for index, (kernel, bias) in enumerate(layers(self.w, "encoder.update.gate")):
+            gate = (jax.nn.silu(gate) if index else gate) @ kernel + bias
+        error = (p - own) * (1 + jnp.tanh(gate[..., 0]))
+        u = (share * (error - p * error.sum(-1, keepdims=True)))[..., None]
+
+        def loss_after(length):
+            return share[:, 0] @ cross_entropy((r + local.effect(length * u))[..., 0], y, 0)
+
+        lengths = 30 / 2 ** jnp.arange(7)
+        return lengths[jax.vmap(loss_after)(lengths).argmin()] * u
+
+    def default_decoder(self, x, density, r):
+        if self.classifies:
+            return jnp.exp(self.w["decoder.log_scale"]) * r[..., 0]
+        return self.residual("decoder", r, x, density)
+
+    def residual(self, owner, r, x, side):
+        w = {name.removeprefix(f"{owner}.network."): array for name, array in self.w.items()}
+        side_weights, bias = w["side_weights"][:-1], w["side_weights"][-1]
+        h = jax.nn.silu(r @ w["first.kernel"] + x @ w["x_weights"] + side @ side_weights + bias)
+        for i in range(self.config.num_layers - 1):
+            h = h + jax.nn.silu(h @ w[f"hidden.{i}.kernel"] + w[f"hidden.{i}.bias"])
+        return h @ w["last.kernel"] + w["last.bias"]

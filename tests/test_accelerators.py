@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from metafun_jax import configure
 from metafun_jax.cli import runtime
-from metafun_jax.core import iterate, pool_with
+from metafun_jax.core import Loop, iterate, pool_with
 from metafun_jax.core.episode import Episode
 from metafun_jax.data import samplers, sharding
 from metafun_jax.data.feed import Feed, episode_keys
@@ -77,7 +77,7 @@ def test_a_gpu_takes_the_same_steps_with_its_two_programs(tmp_path, monkeypatch)
 def test_a_gpus_masked_warm_start_is_the_plain_one(monkeypatch, count):
     def run():
         pool, zero = pool_with(jnp.array([[1.0, 0.5], [0.5, 1.0]])), jnp.zeros((2, 1))
-        return iterate(lambda r: r - 1, pool, zero, 0.1, 2, warm_start=count, longest_warm_start=4)
+        return iterate(lambda r: r - 1, pool, zero, 0.1, 2, loop=Loop(warm_start=count))
 
     plain = run()
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda cuda, default: cuda())

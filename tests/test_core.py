@@ -1,6 +1,5 @@
 """The pure functions, with no Flax."""
 
-import functools
 import subprocess
 import sys
 
@@ -11,10 +10,9 @@ import pytest
 from helpers import assert_close
 from rounding import rounding_like
 
-from metafun_jax.core import iterate, pool_with, represent, squared_distances
-from metafun_jax.core.losses import anytime_weights, sample_iterations
-from metafun_jax.core.products import mix, project
+from metafun_jax.core import Loop, iterate, pool_with, represent, squared_distances
 from metafun_jax.core.whitening import fit_metric
+from metafun_jax.models.objective import anytime_weights, sample_iterations
 
 
 def test_own_update_and_pooling_functions():
@@ -33,7 +31,13 @@ def test_a_warm_start_continues_the_iteration_but_not_its_gradient():
 
     def total(y, count, warm_start=None):
         return iterate(
-            lambda r: r - y, pool, start, 0.3, count, retention=0.9, warm_start=warm_start
+            lambda r: r - y,
+            pool,
+            start,
+            0.3,
+            count,
+            retention=0.9,
+            loop=Loop(warm_start=warm_start),
         ).sum()
 
     assert_close(total(1.0, 2, jnp.array(3)), total(1.0, 5))
@@ -95,20 +99,3 @@ assert not jax._src.xla_bridge.backends_are_initialized()
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-
-
-@pytest.mark.parametrize(
-    "product, shapes",
-    [(project, [(3, 5), (5, 4)]), (project, [(1, 32), (32, 2)]), (mix, [(2, 3, 5), (2, 5, 4)])],
-)
-def test_products_have_the_derivatives_of_a_plain_product(product, shapes):
-    factors = [jax.random.normal(jax.random.key(len(shape)), shape) for shape in shapes]
-
-    def derivatives(product):
-        def function(*factors):
-            return jnp.sin(product(*factors)).sum()
-
-        return jax.jit(lambda *f: [d(function, (0, 1))(*f) for d in (jax.jacfwd, jax.hessian)])
-
-    plain = functools.partial(jnp.matmul, precision="float32")
-    assert_close(derivatives(product)(*factors), derivatives(plain)(*factors))

@@ -8,10 +8,10 @@ from flax import nnx
 from helpers import assert_close
 from rounding import rounding_like
 
+from metafun_jax.core.cpu import convolve_and_pool
 from metafun_jax.core.precision import careful_products
 from metafun_jax.layers.augmentation import augment
 from metafun_jax.layers.backbones import Conv4
-from metafun_jax.layers.convolution import convolve, max_pool
 
 
 def normal(*shape):
@@ -35,8 +35,14 @@ def backbone():
 IMAGES = np.random.default_rng(0).integers(0, 256, (4, 20, 20, 3), np.uint8)
 
 
+@pytest.fixture(params=["cpu", "default"])
+def platform(request, monkeypatch):
+    """Takes one platform's branch, whatever the machine."""
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda **branches: branches[request.param]())
+
+
 @pytest.mark.parametrize("shape", [(7, 6, 3), (6, 7, 5), (7, 8, 5), (3, 4, 5)])
-def test_values_and_gradients_match_the_plain_form(shape):
+def test_values_and_gradients_match_the_plain_form(shape, platform):
     x, kernel = normal(2, 2, *shape), normal(9 * shape[-1], 4)
 
     def results(block):
@@ -46,11 +52,12 @@ def test_values_and_gradients_match_the_plain_form(shape):
 
         return jax.jit(jax.grad(loss, (0, 1), has_aux=True))(x, kernel)
 
-    assert_close(results(lambda *inputs: max_pool(convolve(*inputs))), results(plain_block))
+    assert_close(results(careful_products()(convolve_and_pool)), results(plain_block))
 
 
-def test_equal_values_share_one_gradient():
-    gradient = jax.jit(jax.grad(lambda x: max_pool(x).sum()))(np.ones((1, 2, 2, 1), np.float32))
+def test_equal_values_share_one_gradient(platform):
+    centre, x = jnp.eye(9)[:, 4:5], np.ones((1, 2, 2, 1), np.float32)
+    gradient = jax.jit(jax.grad(lambda x: convolve_and_pool(x, centre).sum()))(x)
     assert gradient.ravel().tolist() == [1, 0, 0, 0]
 
 

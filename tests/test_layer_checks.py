@@ -17,7 +17,7 @@ from metafun_jax import (
     RegressorConfig,
 )
 from metafun_jax.core import Categorical, Gaussian
-from metafun_jax.layers.mlp import MLP
+from metafun_jax.layers import MLP, KernelPooling
 from metafun_jax.layers.multiscale import RotaryPooling, SpherePooling
 from metafun_jax.layers.updates import RegressionUpdate
 
@@ -102,6 +102,47 @@ def test_a_regression_update_may_have_one_layer():
         for each in (update, lambda r, local: update(r, local))
     )
     assert_close(*(model(X, Y, -X) for model in models))
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        ({"x_context": X[:, :3]}, r"x_context has shape \(6, 3\), .* built for 4 inputs"),
+        ({"y_context": X[:, :2]}, r"y_context has shape \(6, 2\), .* built for 1 outputs"),
+        ({"x_target": X[:, :3]}, r"x_target has shape \(6, 3\), .* built for 4 inputs"),
+        ({"x_target": X[0]}, r"x_target has shape \(4,\), but must be"),
+        ({"x_target": np.stack([X, X])}, r"x_target has shape \(2, 6, 4\), but must be"),
+        ({"context_mask": REAL[:5]}, r"context_mask has shape \(5,\)"),
+        ({"target_mask": REAL[:5]}, r"target_mask has shape \(5,\)"),
+        ({"y_context": LABELS, "ways": 3}, "this model is for regression"),
+    ],
+)
+def test_a_wrong_shape_is_named_in_the_users_terms(regressor, change, message):
+    arguments = {"x_context": X, "y_context": Y, "x_target": X} | change
+    with pytest.raises(MetaFunError, match=message):
+        jax.eval_shape(lambda: regressor(**arguments))
+
+
+def test_a_part_of_the_wrong_size_is_named():
+    def run(kind, *sizes, y, ways=None, **parts):
+        jax.eval_shape(lambda: kind(*sizes, **parts, rngs=nnx.Rngs(0))(X, y, X, ways=ways))
+
+    with pytest.raises(MetaFunError, match=r"decoder gave \(6, 4\), and not \(points, 2\)"):
+        run(MetaFunRegressor, 4, 1, y=Y, decoder=lambda r, key: r.x)
+    with pytest.raises(MetaFunError, match=r"decoder gave \(6, 5\), and not \(points, ways\)"):
+        run(MetaFunClassifier, 4, y=LABELS, ways=3, decoder=lambda r, key: r.x)
+    two_heads = type("TwoHeads", (KernelPooling,), {"heads": 2})
+    with pytest.raises(MetaFunError, match="TwoHeads has 2 heads, which cannot share the 1 chan"):
+        run(MetaFunClassifier, 4, y=LABELS, ways=3, pooling=two_heads())
+
+
+def test_the_objective_never_skips_an_overridden_adapt_task():
+    class Own(MetaFunRegressor):
+        def adapt_task(self, context, *rest):
+            return super().adapt_task(context._replace(y=-context.y), *rest)
+
+    with pytest.raises(MetaFunError, match="override prepare"):
+        jax.eval_shape(lambda: Own(4, 1, SMALL, rngs=nnx.Rngs(0)).loss(Episode(X, Y, X, Y)))
 
 
 def test_tabulate_lists_the_layers(regressor, classifier):

@@ -10,7 +10,7 @@ from helpers import assert_close, random_weights, structure
 from hypothesis import given
 from hypothesis import strategies as st
 from jax.test_util import check_grads
-from oracle import Plain
+from oracle import Reference
 
 from metafun_jax import Episode
 from metafun_jax.core import Context, pooling
@@ -135,7 +135,7 @@ def test_a_target_does_not_depend_on_the_others(variant, seed):
 def test_masking_equals_removal(variant):
     episode = variant.episode()
     expected = variant.predict(episode)
-    width = expected[0].shape[-1]
+    width = jax.tree.leaves(expected)[0].shape[-1]
     actual = jax.tree.map(lambda values: values[:, 3:, :width], variant.predict(padded(episode)))
     assert_close(actual, expected)
     assert_close(variant.loss_and_gradients(padded(episode)), variant.loss_and_gradients(episode))
@@ -158,7 +158,7 @@ def test_factored_equals_plain(variant):
     episode = variant.episode()
 
     def plain_loss(weights):
-        plain = Plain(variant.build(weights))
+        plain = Reference(variant.build(weights))
         prediction = plain.predict(*episode[:3], variant.ways, history=True)
         return plain.task_loss(episode) + plain.penalty(), prediction
 
@@ -193,17 +193,20 @@ def test_leading_batch_axes_and_input_gradients(task):
 
     def total(x_context, x_target):
         model = variant.build(variant.weights)
-        return model(x_context, batch.y_context, x_target, ways=variant.ways)[0][..., 0].sum()
+        first, *_ = model(x_context, batch.y_context, x_target, ways=variant.ways)
+        return first[..., 0].sum()
 
     for gradient in jax.jit(jax.grad(total, (0, 1)))(batch.x_context, batch.x_target):
         assert np.isfinite(gradient).all() and np.abs(gradient).max(-1).min() > 0
 
 
-def test_inlined_iterations_give_the_same_gradients():
-    variant = make_variant("regression", "attention")  # It has no noise, so a key only inlines.
-    loss = jax.value_and_grad(lambda w, e: variant.build(w).loss(e, jax.random.key(0)))
+def test_inlined_iterations_give_the_same_gradients(monkeypatch):
+    variant = make_variant("regression", "attention")
     episode = variant.episode()
-    assert_close(jax.jit(loss)(variant.weights, episode), variant.loss_and_gradients(episode))
+    inlined = variant.loss_and_gradients(episode)
+    monkeypatch.setattr("metafun_jax.models.objective._MOST_INLINED", 0)
+    loss = jax.value_and_grad(lambda w, e: variant.build(w).loss(e))
+    assert_close(jax.jit(loss)(variant.weights, episode), inlined)
 
 
 def test_rotary_gradients_match_finite_differences():
@@ -239,7 +242,7 @@ def test_training_noise_has_the_distribution_of_the_plain_form():
     )
     keys = jax.random.split(jax.random.key(0), 20_000)
     ours = jax.jit(jax.vmap(lambda key: model(*task, ways=WAYS, key=key).logits))(keys)
-    plain = jax.jit(jax.vmap(lambda key: Plain(model).predict(*task, WAYS, key=key)))(keys)
+    plain = jax.jit(jax.vmap(lambda key: Reference(model).predict(*task, WAYS, key=key)))(keys)
     np.testing.assert_allclose(ours.mean(0), plain.mean(0), atol=0.05 * plain.std(0).max())
     np.testing.assert_allclose(ours.std(0), plain.std(0), rtol=0.08)
 
@@ -252,7 +255,7 @@ def test_noisy_logits_and_gradients_equal_those_of_explicit_weights(initial, tar
     x, y = make_variant("classification", "default").episode()[:2]
 
     def ours(model, r):
-        return model.decoder(r, jnp.ones(WAYS, bool), key)
+        return model.decoder(r, key)
 
     def explicit(model, r):
         mean, spread = jnp.split(model.decoder.layer(r.value()), 2, -1)

@@ -14,7 +14,6 @@ from metafun_jax.data.samplers import RowSampler, sample_batch
 from metafun_jax.evaluation import sweep
 from metafun_jax.evaluation.scoring import Scorer
 from metafun_jax.layers.backbones import Conv4
-from metafun_jax.models.fronts import split_front
 from metafun_jax.models.structure import Structure
 from metafun_jax.models.wrappers import WithBackbone
 
@@ -67,4 +66,4 @@ def test_a_subclass_and_a_users_backbone_keep_their_raw_inputs():
         return classifier(Own), WithBackbone(lambda x, key: x - x.mean(0), classifier())
 
     for model in nnx.eval_shape(build):
-        assert split_front(model) == ([], model)
+        assert model.split_front() == ([], model)

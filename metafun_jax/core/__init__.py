@@ -2,8 +2,9 @@
 
 from metafun_jax.core.context import Context, masked_mean, zero_padding
 from metafun_jax.core.distributions import Categorical, Distribution, Prediction
-from metafun_jax.core.iteration import Pool, iterate, represent, unroll
+from metafun_jax.core.iteration import Pool, iterate, represent
 from metafun_jax.core.likelihoods import Bernoulli, Gaussian, NegativeBinomial, StudentT
+from metafun_jax.core.loops import Loop, unroll
 from metafun_jax.core.pooling import attention, pool_with, se_kernel, squared_distances
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "Context",
     "Distribution",
     "Gaussian",
+    "Loop",
     "NegativeBinomial",
     "Pool",
     "Prediction",

@@ -1,4 +1,4 @@
-"""Checks on labels and outputs, which would otherwise give a plausible but wrong loss."""
+"""Checks on shapes and labels, which would otherwise give a wrong loss or an obscure error."""
 
 import jax
 import jax.numpy as jnp
@@ -41,6 +41,29 @@ def points_of(x: Array, y: Array, side: str, labelled: bool) -> tuple[int, ...]:
             "inputs), and y is (..., points, outputs) or, with ways=, (..., points) labels"
         )
     return points
+
+
+def check_width(values: Array, name: str, width: int | None, what: str) -> None:
+    if width is not None and values.shape[-1] != width:
+        raise MetaFunError(
+            f"{name} has shape {values.shape}, but the model was built for {width} {what}"
+        )
+
+
+def shared_targets(
+    x: ArrayLike, batch: tuple[int, ...], input_ndim: int, width: int | None
+) -> Array:
+    """Returns targets with the `batch` axes of their context, along which they may be shared."""
+    x, axes = jnp.asarray(x), -1 - input_ndim
+    own = x.shape[:axes]
+    fits = all(size in (1, wanted) for size, wanted in zip(own[::-1], batch[::-1], strict=False))
+    if not fits or not -axes <= x.ndim <= len(batch) - axes:
+        raise MetaFunError(
+            f"x_target has shape {x.shape}, but must be (..., targets, inputs), with the "
+            f"context's batch axes {batch} or none"
+        )
+    check_width(x, "x_target", width, "inputs")
+    return jnp.broadcast_to(x, (*batch, *x.shape[axes:]))
 
 
 def check_targets(y: ArrayLike, shape: tuple[int, ...], axes: tuple[str, ...]) -> None:

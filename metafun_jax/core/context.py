@@ -4,25 +4,69 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, Shaped
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, Shaped
+
+from metafun_jax.core.checks import check_width, points_of
+from metafun_jax.errors import MetaFunError
 
 
 class Context(NamedTuple):
     """Labelled points, with any leading batch axes.
 
-    In regression `y` is (points, outputs). In classification it is (points,) class numbers, and
-    `class_mask` is as long as there are classes. Masks are true for what is real.
+    Attributes:
+      x: (points, inputs).
+      y: (points, outputs) in regression, or (points,) class numbers.
+      mask: (points,), true for the real ones. In regression it may be (points, outputs).
+      class_mask: in classification, (ways,), true for the classes that the task has.
     """
 
     x: Shaped[Array, "*batch points inputs"]
     y: Float[Array, "*batch points outputs"] | Int[Array, "*batch points"]
-    mask: Bool[Array, "*batch points"]
+    mask: Bool[Array, "*batch points"] | Bool[Array, "*batch points outputs"]
     class_mask: Bool[Array, "*batch ways"] | None = None
+
+    @property
+    def has_output_mask(self) -> bool:
+        return self.class_mask is None and self.mask.shape == self.y.shape
+
+    def check(self, side: str, x_dim: int | None, y_dim: int | None) -> None:
+        """Refuses shapes that do not fit each other, or the widths of a model."""
+        x, y, mask, class_mask = self
+        points = points_of(x, y, side, class_mask is not None)
+        check_width(x, f"x_{side}", x_dim, "inputs")
+        if y_dim and class_mask is not None:
+            raise MetaFunError("this model is for regression, so it takes no ways or class_mask")
+        check_width(y, f"y_{side}", y_dim, "outputs")
+        if mask.shape not in (points, y.shape):
+            raise MetaFunError(f"{side}_mask has shape {mask.shape}, but y_{side} has {y.shape}")
+        if class_mask is not None and class_mask.shape[:-1] != points[:-1]:
+            raise MetaFunError(f"class_mask has shape {class_mask.shape} for tasks {points[:-1]}")
+
+    def cleaned(self) -> "Context":
+        """The same with zeros in the padding."""
+        return self._replace(x=zero_padding(self.x, self.mask), y=zero_padding(self.y, self.mask))
+
+    def by_output(self) -> "Context":
+        """Adds a last batch axis, with a task for each output, of the points where it is known.
+
+        A gap in another output of those points is filled with that output's mean.
+        """
+        axis, known = self.y.ndim - 2, self.mask if self.has_output_mask else self.mask[..., None]
+        known = jnp.broadcast_to(known, self.y.shape)
+        count = jnp.maximum(known.sum(-2, keepdims=True), 1)
+        y = jnp.where(known, self.y, zero_padding(self.y, known).sum(-2, keepdims=True) / count)
+        x, y = (jnp.stack([part] * y.shape[-1], axis) for part in (self.x, y))
+        return Context(x, y, known.mT)
 
     def one_hot(self) -> Float[Array, "*batch points ways"]:
         """The labels of a classification context. Padding has no class."""
         assert self.class_mask is not None
-        return zero_padding(jax.nn.one_hot(self.y, self.class_mask.shape[-1]), self.mask)
+        return zero_padding(one_hot(self.y, self.class_mask.shape[-1]), self.mask)
+
+
+def one_hot(labels: ArrayLike, ways: int) -> Float[Array, "... ways"]:
+    """The labels may be whole numbers of any type."""
+    return jax.nn.one_hot(jnp.asarray(labels, int), ways)
 
 
 def zero_padding(
@@ -33,10 +77,10 @@ def zero_padding(
 
 
 def class_means(
-    values: Float[Array, "points width"], one_hot: Float[Array, "points ways"]
+    values: Float[Array, "points width"], labels: Float[Array, "points ways"]
 ) -> Float[Array, "ways width"]:
     """A class with no point has mean 0."""
-    return one_hot.T @ values / jnp.maximum(one_hot.sum(0), 1)[:, None]
+    return labels.T @ values / jnp.maximum(labels.sum(0), 1)[:, None]
 
 
 def masked_mean(

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from metafun_jax.core.checks import check_targets, nan_unless, valid_labels
+from metafun_jax.core.context import one_hot
 from metafun_jax.errors import MetaFunError
 
 # Finite, so that a masked class has probability 0 and still makes no NaN when multiplied by 0.
@@ -102,7 +103,7 @@ class Distribution(abc.ABC):
 
 
 class Categorical(NamedTuple):
-    """A distribution over a task's classes."""
+    """A distribution over a task's classes, with `logits`, `probs` and the likeliest `labels`."""
 
     logits: Float[Array, "*points ways"]
 
@@ -128,7 +129,7 @@ class Categorical(NamedTuple):
         check_targets(y, self.logits.shape[:-1], ("points",))
         valid = valid_labels(y, self.logits.shape[-1], "y")
         real = self.logits > MASKED_LOGIT
-        wanted = (1 - smoothing) * jax.nn.one_hot(y, self.logits.shape[-1])
+        wanted = (1 - smoothing) * one_hot(y, self.logits.shape[-1])
         wanted += smoothing * real / jnp.maximum(real.sum(-1, keepdims=True), 1)
         loss = -jnp.sum(wanted * jax.nn.log_softmax(self.logits), -1)
         return nan_unless(jnp.broadcast_to(valid, loss.shape), loss)

@@ -5,10 +5,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from metafun_jax.core import Context, Distribution, zero_padding
 from metafun_jax.core.checks import points_of
+from metafun_jax.core.context import one_hot
 from metafun_jax.core.scaling import Scaling
 
 
@@ -23,7 +24,10 @@ def is_image(x_shape: tuple[int, ...]) -> bool:
 
 
 class Episode(NamedTuple):
-    """An episode, or a batch of them. `Context` describes the labels and the masks."""
+    """A task's context and targets, or a batch of them. `Context` describes labels and masks.
+
+    Without masks every point is real, and the classes are those of the context.
+    """
 
     x_context: Shaped[Array, "*batch context inputs"]
     y_context: Float[Array, "*batch context outputs"] | Int[Array, "*batch context"]
@@ -36,12 +40,18 @@ class Episode(NamedTuple):
     task: Int[Array, "*batch"] | None = None
     # The best possible prediction at the targets, where it is known.
     posterior: Distribution | None = None
-    # Set by `Model.loss`: the same in a whole batch, for choices that are cheap only if shared.
-    batch_key: PRNGKeyArray | None = None
     # The most real points that context and targets hold together, if that is known.
     max_points: Size | None = None
-    # Set to 1 by a trainer that has found `Model.starts_warm` false for this step.
-    starts_cold: Size | None = None
+    # The outputs that the episode is scored on, if not all of them.
+    output_mask: Bool[Array, "*batch 1 outputs"] | None = None
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return self.context_mask.shape[:-1]
+
+    @property
+    def targets(self) -> Context:
+        return Context(self.x_target, self.y_target, self.target_mask, self.class_mask)
 
     @property
     def context(self) -> Context:
@@ -67,9 +77,20 @@ class Episode(NamedTuple):
         if labelled and self.class_mask is None:
             # Traced labels do not tell how many classes there are, but each has a point.
             ways = y.shape[-1] if isinstance(y, jax.core.Tracer) else int(np.max(y)) + 1
-            present = zero_padding(jax.nn.one_hot(y, ways), episode.context_mask).any(-2)
+            present = zero_padding(one_hot(y, ways), episode.context_mask).any(-2)
             episode = episode._replace(class_mask=present)
         return episode
+
+    def by_output(self) -> "Episode":
+        """Adds a last batch axis, with an episode for each output, as `Context.by_output` does."""
+        context, targets = self.context.by_output(), self.targets.by_output()
+        own = jnp.eye(self.y_target.shape[-1], dtype=bool)[:, None]
+        own = jnp.broadcast_to(own, (*context.mask.shape[:-2], *own.shape))
+        return Episode(*context[:2], *targets[:2], context.mask, targets.mask, output_mask=own)
+
+    def labels(self, y: Array) -> tuple[Array, ...]:
+        """The arguments of a prediction's `loss` at points of this episode."""
+        return (y,) if self.output_mask is None else (y, self.output_mask)
 
     def cleaned(self) -> "Episode":
         """The same with zeros in the padding."""

@@ -12,8 +12,6 @@ from jaxtyping import Array, Bool, Float
 from metafun_jax.core.context import masked_mean
 from metafun_jax.core.distributions import MASKED_LOGIT
 from metafun_jax.core.iteration import Pool
-from metafun_jax.core.products import mix
-from metafun_jax.errors import MetaFunError
 
 # A pooling matrix with more entries than this (64 MiB) is never held whole.
 MAX_MATRIX_SIZE = 2**24
@@ -30,11 +28,21 @@ Turns = tuple[_Factor, _Factor]
 
 
 class Weights(NamedTuple):
-    """A pooling matrix for each head, and features that say how much data is near each query."""
+    """What a pooling with several heads, or with density features, returns from `weigh`.
+
+    Attributes:
+      matrix: each head's weights. A head pools its own slice of the channels.
+      density: features that tell the update and the decoder how much data is near each query.
+      turns: any rotations of pairs of channels, before and after the matrix.
+    """
 
     matrix: Float[Array, "heads queries context"]
     density: Float[Array, "queries features"]
     turns: Turns | None = None
+
+
+def one_head(matrix: Float[Array, "queries context"]) -> Weights:
+    return Weights(matrix[None], matrix[:, :0])
 
 
 def squared_distances(
@@ -80,7 +88,7 @@ class MatrixPool:
 
     def __call__(self, values: Float[Array, "context ..."]) -> Float[Array, "queries ..."]:
         flat = values.reshape(values.shape[0], math.prod(values.shape[1:]))
-        return mix(self.matrix, flat).reshape(self.matrix.shape[0], *values.shape[1:])
+        return (self.matrix @ flat).reshape(self.matrix.shape[0], *values.shape[1:])
 
 
 def pool_with(matrix: Float[Array, "*heads queries context"], turns: Turns | None = None) -> Pool:
@@ -90,14 +98,12 @@ def pool_with(matrix: Float[Array, "*heads queries context"], turns: Turns | Non
         return MatrixPool(matrix.reshape(matrix.shape[-2:]))
 
     def pool(values: Array) -> Array:
-        if turns is not None and values.ndim != 2:
-            raise MetaFunError("this pooling= turns channels, which is for regression, not classes")
         sliced = values.reshape(*values.shape[:-1], heads, values.shape[-1] // heads)
         sliced = jnp.moveaxis(sliced, -2, 0)
         if turns is None:
             pooled = jnp.einsum("hqc,hc...->hq...", matrix, sliced)
         else:
-            pooled = _turn(mix(matrix, _turn(sliced, *turns[0])), *turns[1])
+            pooled = _turn(matrix @ _turn(sliced, *turns[0]), *turns[1])
         return jnp.moveaxis(pooled, 0, -2).reshape(rows, *values.shape[1:])
 
     return pool
@@ -109,7 +115,7 @@ def _turn(values: Float[Array, "heads points 2*pairs"], cos: Array, sin: Array) 
 
 
 def operator(
-    weigh: Callable[[Float[Array, "queries width"]], Weights],
+    weigh: Callable[[Float[Array, "queries width"]], Weights | Array],
     queries: Float[Array, "queries width"],
     row_size: int,
 ) -> tuple[Pool, Float[Array, "queries features"]]:
@@ -118,16 +124,21 @@ def operator(
     A small matrix is built once and reused by every call. A large one, at `row_size` entries a
     query, is rebuilt in blocks of rows by each call, so memory stays linear in the set sizes.
     """
+
+    def weights_at(block: Array) -> Weights:
+        weights = weigh(block)
+        return weights if isinstance(weights, Weights) else one_head(weights)
+
     size = queries.shape[0] * row_size
     if jax.export.is_symbolic_dim(size) or size <= MAX_MATRIX_SIZE:
-        matrix, density, turns = weigh(queries)
+        matrix, density, turns = weights_at(queries)
         return pool_with(matrix, turns), density
 
     def in_blocks(use: Callable[[Weights], Array]) -> Array:
         rows = max(BLOCK_SIZE // row_size, MIN_BLOCK_ROWS)
         padded = jnp.pad(queries, ((0, -len(queries) % rows), (0, 0)))
         blocks = padded.reshape(-1, rows, queries.shape[-1])
-        results = jax.lax.map(jax.checkpoint(lambda block: use(weigh(block))), blocks)
+        results = jax.lax.map(jax.checkpoint(lambda block: use(weights_at(block))), blocks)
         return results.reshape(len(padded), *results.shape[2:])[: len(queries)]
 
     def pool(values: Array) -> Array:

@@ -9,6 +9,11 @@ import contextlib
 from collections.abc import Iterator
 
 import jax
+import jax.numpy as jnp
+
+
+def at_least_float32(values: jax.Array) -> jax.Array:
+    return values.astype(jnp.promote_types(values.dtype, jnp.float32))
 
 
 def chosen_precision() -> str:

@@ -14,7 +14,6 @@ from metafun_jax.data.baselines import Baseline, Ranking
 from metafun_jax.data.feed import Feed
 from metafun_jax.data.samplers import HostSampler, RowSampler, Sampler
 from metafun_jax.evaluation.sweep import EpisodeSweep, RowSweep
-from metafun_jax.models.fronts import split_front
 from metafun_jax.models.structure import Structure, Variables
 
 # Metric -> its value in each episode, in standardised units. "task" says whose episode it was.
@@ -41,14 +40,14 @@ class Scorer:
         history: bool = False,
     ):
         def encode(weights: Variables, x: Array) -> Array:
-            for layer in split_front(structure(weights))[0]:
+            for layer in structure(weights).split_front()[0]:
                 x = layer(x)
             return x
 
         def score(weights: Variables, episode: Episode) -> dict[str, Array]:
             model, episode = structure(weights), episode.cleaned()
             if self._encoded is not None:
-                _, model = split_front(model)
+                _, model = model.split_front()
             state = model.adapt(episode.context, num_iters=num_iters, history=history)
             prediction = model.predict(state, episode.x_target)
             scores = jax.vmap(_score, (0, None)) if history else _score
@@ -59,7 +58,7 @@ class Scorer:
         if (
             isinstance(sampler, RowSampler)
             and len(sampler.x) < episodes * self.sweep.points
-            and split_front(structure(structure.shapes))[0]
+            and structure(structure.shapes).split_front()[0]
         ):
             self._picker, self._encoded = sampler.picker, RowSweep(encode, sampler.x)
         else:

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray, Real
 
+from metafun_jax.core.cpu import convolve_and_pool
 from metafun_jax.layers.augmentation import augment
-from metafun_jax.layers.convolution import convolve, max_pool
 
 _BLOCKS = 4
 _LARGEST_GRID = 5  # That of 84-pixel images. Larger ones are averaged down to it.
@@ -26,6 +26,8 @@ class Conv4(nnx.Module):
     >>> Conv4((28, 28, 1), rngs=nnx.Rngs(0))(jnp.zeros((3, 28, 28, 1), jnp.uint8)).shape
     (3, 64)
     """
+
+    reads_each_alone = True
 
     def __init__(
         self,
@@ -66,7 +68,7 @@ class _Block(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(out_dim))
 
     def __call__(self, x: Float[Array, "n h w in"]) -> Float[Array, "n h//2 w//2 out"]:
-        x = max_pool(convolve(x, self.kernel[...]))
+        x = convolve_and_pool(x, self.kernel[...])
         x -= x.mean((1, 2, 3), keepdims=True)
         x *= jax.lax.rsqrt(jnp.mean(x**2, (1, 2, 3), keepdims=True) + 1e-5)
         return x * self.scale[...][None, None, None] + self.bias[...][None, None, None]

@@ -1,17 +1,20 @@
-"""Decoders: from r(x) to raw outputs. These are logits, or means followed by raw stds."""
+"""Decoders: `decoder(representation, key)` gives logits, or what a likelihood reads."""
 
 import itertools
-import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from metafun_jax.core.products import computed_once
 from metafun_jax.layers.mlp import MLP, dense, dropout
 from metafun_jax.layers.representation import Representation
 from metafun_jax.layers.residual import ResidualNetwork
+
+Key = PRNGKeyArray | None
+Raw = Float[Array, "points raw"]
+Decoder = Callable[[Representation, Key], Raw]
 
 _MIN_STD = 1e-10
 
@@ -22,7 +25,7 @@ class ResidualDecoder(nnx.Module):
     def __init__(self, network: ResidualNetwork):
         self.network = network
 
-    def __call__(self, representation: Representation) -> Float[Array, "points raw"]:
+    def __call__(self, representation: Representation, key: Key) -> Raw:
         return self.network(representation.value(), representation.x, representation.density)
 
 
@@ -33,7 +36,7 @@ class ConditionedDecoder(nnx.Module):
         sizes = itertools.pairwise((in_dim, *widths))
         self.layers = nnx.List([dense(before + repr_dim, after, rngs) for before, after in sizes])
 
-    def __call__(self, representation: Representation) -> Float[Array, "points raw"]:
+    def __call__(self, representation: Representation, key: Key) -> Raw:
         r = representation.value()
         hidden = self.layers[0](jnp.concatenate([r, representation.x, representation.density], -1))
         for layer in self.layers[1:]:
@@ -51,7 +54,7 @@ class HypernetworkDecoder(nnx.Module):
         count = sum((before + 1) * after for before, after in self.sizes)
         self.mlp = MLP(repr_dim, [*hidden, count], rngs=rngs)
 
-    def __call__(self, representation: Representation) -> Float[Array, "points raw"]:
+    def __call__(self, representation: Representation, key: Key) -> Raw:
         ends = list(itertools.accumulate((before + 1) * after for before, after in self.sizes))
         layers = jnp.split(self.mlp(representation.value()), ends[:-1], axis=-1)
         hidden = representation.x
@@ -67,9 +70,9 @@ class HypernetworkDecoder(nnx.Module):
 class IdentityDecoder(nnx.Module):
     """r(x) is the prediction itself. For classes it has one channel each."""
 
-    def __call__(self, representation: Representation, *unused: Array | None) -> Array:
+    def __call__(self, representation: Representation, key: Key) -> Raw:
         r = representation.value()
-        return r[..., 0] if r.ndim == 3 else r
+        return r if representation.class_mask is None else r[..., 0]
 
 
 class ScaledDecoder(nnx.Module):
@@ -78,7 +81,7 @@ class ScaledDecoder(nnx.Module):
     def __init__(self) -> None:
         self.log_scale = nnx.Param(jnp.log(jnp.float32(1.75)))
 
-    def __call__(self, representation: Representation, *unused: Array | None) -> Array:
+    def __call__(self, representation: Representation, key: Key) -> Raw:
         return jnp.exp(self.log_scale[...]) * representation.value()[..., 0]
 
 
@@ -93,13 +96,8 @@ class LinearWeightsDecoder(nnx.Module):
         self.layer = dense(repr_dim, 2 * x_dim, rngs)
         self.dropout = dropout
 
-    def __call__(
-        self,
-        representation: Representation,
-        class_mask: Bool[Array, " ways"],
-        key: PRNGKeyArray | None,
-    ) -> Float[Array, "points ways"]:
-        assert self.layer.bias is not None
+    def __call__(self, representation: Representation, key: Key) -> Raw:
+        assert self.layer.bias is not None and representation.class_mask is not None
         mean_kernel, spread_kernel = jnp.split(self.layer.kernel[...], 2, axis=1)
         mean_bias, spread_bias = jnp.split(self.layer.bias[...], 2)
         x = representation.x
@@ -111,24 +109,9 @@ class LinearWeightsDecoder(nnx.Module):
             return logits
 
         spread = representation.times(spread_kernel) + spread_bias[None, None]
-        offset = jnp.sqrt(2 / (math.prod(x.shape[1:]) + class_mask.sum()))
-        variance = jnp.sum(_noise_scale(spread, x[:, None], offset) ** 2, -1)
+        offset = jnp.sqrt(2 / (x.shape[-1] + representation.class_mask.sum()))
+        std = jnp.maximum(jnp.exp(spread) - 1 + offset, _MIN_STD)
+        variance = jnp.sum((x[:, None] * std) ** 2, -1)
         # Padding has no variance, and the square root has no gradient at 0.
-        return logits + jnp.sqrt(jnp.maximum(variance, 1e-30)) * jax.random.normal(
-            key, logits.shape
-        )
-
-
-@jax.custom_jvp
-def _noise_scale(spread: Array, x: Array, offset: Array) -> Array:
-    """x times its weight's std. The gradient reads the result, so one large array is kept."""
-    return computed_once(x * jnp.maximum(jnp.exp(spread) - 1 + offset, _MIN_STD))
-
-
-_noise_scale.defjvps(
-    lambda dspread, scale, _, x, offset: (
-        dspread * jnp.where(abs(scale) > abs(x) * _MIN_STD, scale + x * (1 - offset), 0)
-    ),
-    lambda dx, _, spread, x, offset: _noise_scale(spread, jnp.ones(()), offset) * dx,
-    None,  # The offset depends on sizes alone.
-)
+        noise = jnp.sqrt(jnp.maximum(variance, 1e-30)) * jax.random.normal(key, logits.shape)
+        return logits + noise

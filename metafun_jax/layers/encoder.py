@@ -2,37 +2,51 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, PRNGKeyArray, PyTree
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
 from metafun_jax.core import Context, Prediction, iterate, masked_mean
-from metafun_jax.core.pooling import MatrixPool
 from metafun_jax.errors import MetaFunError
-from metafun_jax.layers.initial import ZeroInitial
-from metafun_jax.layers.learner import Learner
+from metafun_jax.layers.initial import Initial, ZeroInitial
+from metafun_jax.layers.learner import Iterative
+from metafun_jax.layers.module import set_dtypes
 from metafun_jax.layers.multiscale import RotaryPooling
 from metafun_jax.layers.pooling import Pooling
 from metafun_jax.layers.representation import Representation
 from metafun_jax.layers.residual import ResidualNetwork
-from metafun_jax.layers.updates import Local, RegressionUpdate, ResidualUpdate, Update
-
-Initial = Callable[[Array, PRNGKeyArray | None], Array]
-
-_MOST_INLINED = 6  # In training. Past this many iterations, compile time stays flat.
+from metafun_jax.layers.updates import Local, ResidualUpdate, Update
 
 
-class FunctionalEncoder(Learner):
-    """Iterates a local `update` and a functional `pooling` from an `initial` representation.
+class Memory(NamedTuple):
+    """What the targets need of a context, besides the total of its updates."""
 
-    It predicts r(x): (..., targets, channels), or (..., targets, ways, channels) for classes.
+    keys: PyTree
+    mask: Bool[Array, " context"]
+    class_mask: Bool[Array, " ways"] | None
 
-    >>> encoder = FunctionalEncoder.create(x_dim=2, y_dim=1, repr_dim=32, rngs=nnx.Rngs(0))
-    >>> encoder(jnp.ones((8, 5, 2)), jnp.ones((8, 5, 1)), jnp.ones((8, 7, 2))).shape
-    (8, 7, 32)
+
+def _no_decoder(representation: Representation) -> NoReturn:
+    raise MetaFunError("this update needs a decoder: use it in a complete model")
+
+
+class FunctionalEncoder(Iterative):
+    """Iterates a local update and a functional pooling, and predicts r(x) for a head of your own.
+
+    r(x) is (..., targets, channels), or (..., targets, ways, channels) for classes.
+
+    Args:
+      initial: `(x, key) -> r0`.
+      update: `(r, local) -> u`.
+      pooling: spreads the updates from the context to any points.
+      num_iters: T.
+      step_size: the starting value of the learned alpha.
+      damped_channels: if given, each of so many channels keeps a learned share of its total.
+      remat: whether to recompute the iterations in the backward pass, to save memory.
     """
 
     def __init__(
@@ -46,88 +60,85 @@ class FunctionalEncoder(Learner):
         damped_channels: int = 0,
         remat: bool = False,
     ):
-        self.initial = initial
-        self.update = update
-        self.pooling = pooling
+        self.initial, self.update, self.pooling = initial, update, pooling
         self.step_size = nnx.Param(jnp.asarray(step_size, jnp.float32))
-        # Damping: each iteration keeps a learned share of every channel's total.
         self.retention = nnx.Param(jnp.ones(damped_channels)) if damped_channels else None
-        self.num_iters = num_iters
-        self.remat = remat
+        self.num_iters, self.remat = num_iters, remat
+        self.dtype: DTypeLike | None = None
 
     @classmethod
     def create(
-        cls, x_dim: int, y_dim: int, repr_dim: int = 64, *, num_iters: int = 4, rngs: nnx.Rngs
+        cls,
+        x_dim: int,
+        y_dim: int,
+        repr_dim: int = 64,
+        *,
+        num_iters: int = 4,
+        pooling: Pooling | None = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike | None = None,
+        rngs: nnx.Rngs,
     ) -> "FunctionalEncoder":
-        """An encoder for real-valued outputs, with the default regressor's parts."""
-        pooling = RotaryPooling(x_dim, repr_dim, rngs=rngs)
+        """Returns an encoder for real-valued outputs, with the default regressor's parts.
+
+        The keywords are those of `MetaFunRegressor`. r(x) has `repr_dim` channels of `dtype`.
+
+        >>> encoder = FunctionalEncoder.create(x_dim=2, y_dim=1, repr_dim=32, rngs=nnx.Rngs(0))
+        >>> encoder(jnp.ones((8, 5, 2)), jnp.ones((8, 5, 1)), jnp.ones((8, 7, 2))).shape
+        (8, 7, 32)
+        """
+        pooling = pooling or RotaryPooling(x_dim, repr_dim, rngs=rngs)
         side_dim = y_dim + pooling.density_dim
         network = ResidualNetwork(repr_dim, x_dim, side_dim, [repr_dim] * 2, repr_dim, rngs=rngs)
         initial, update = ZeroInitial(repr_dim), ResidualUpdate(network)
-        return cls(initial, update, pooling, num_iters=num_iters, damped_channels=repr_dim)
+        encoder = cls(initial, update, pooling, num_iters=num_iters, damped_channels=repr_dim)
+        encoder.input_width, encoder.output_width, encoder.dtype = x_dim, y_dim, dtype
+        set_dtypes(encoder, dtype, param_dtype)
+        return encoder
 
-    def adapt_task(
+    def prepare(
         self,
         context: Context,
-        num_iters: int,
-        history: bool,
         key: PRNGKeyArray | None,
-        decode: Callable[[Representation], Prediction] | None = None,
-        loss: Callable[[Any, Array], Array] = lambda prediction, y: prediction.loss(y),
-        warm_start: Array | None = None,
-    ) -> tuple[PyTree, Array]:
-        """`decode` and the pointwise `loss` serve updates that look at the current prediction.
-
-        `warm_start` is at most twice `num_iters`.
-        """
-        embedded = self.pooling.embed(context.x)
+        decode: Callable[[Representation], Prediction] = _no_decoder,
+        losses: Callable[[Representation], Float[Array, " context"]] = _no_decoder,
+    ) -> tuple[Memory, Callable]:
+        """A model passes `decode` and `losses`, for updates that look at the current prediction."""
+        x, _, mask, class_mask = context
+        initial, step_size = self._initial(x, class_mask, key), self.step_size[...]
+        self.pooling.check_serves(context, initial.shape[-1])
+        embedded = self.pooling.embed(x)
         keys = self.pooling.keys(embedded)
         pool, density = self.pooling.context_operator(embedded, keys, context)
 
-        def decode_context(r: Array) -> Prediction:
-            if decode is None:
-                raise MetaFunError("this update needs a decoder: use it in a complete model")
-            return decode(Representation(context.x, density, local.expand(r)))
+        def at_context(r: Array) -> Representation:
+            return Representation(x, density, class_mask, local.expand(r))
 
-        def context_loss(r: Array) -> Array:
-            return masked_mean(loss(decode_context(r), context.y), context.mask)
-
-        def effect(update: Array) -> Array:
-            return -self.step_size[...] * pool(update)
-
-        local = Local(context, density, effect, decode_context, context_loss)
-        initial = self._initial(context.x, context.class_mask is not None, key)
-        run = functools.partial(
-            iterate,
-            step_size=self.step_size[...],
-            num_iters=num_iters,
-            retention=1.0 if self.retention is None else jax.nn.sigmoid(self.retention[...]),
-            warm_start=warm_start,
-            longest_warm_start=2 * num_iters,
-            history=history,
-            remat=self.remat,
-            inline=key is not None and num_iters <= _MOST_INLINED and not self.remat,
+        local = Local(
+            context,
+            density,
+            effect=lambda u: -step_size * pool(u),
+            decode=lambda r: decode(at_context(r)),
+            loss=lambda r: masked_mean(losses(at_context(r)), mask),
         )
-        may_fold = isinstance(pool, MatrixPool) and self.retention is None and not history
-        if may_fold and type(self.update) is RegressionUpdate and self.update.worth_folding:
-            total = self.update.iterate_folded(run, pool, initial, local)
-        else:
-            total = run(lambda r: self.update(r, local), pool, initial)
-        return (keys, context.mask), total
+        retention = 1.0 if self.retention is None else jax.nn.sigmoid(self.retention[...])
+        return Memory(keys, mask, class_mask), functools.partial(
+            iterate, lambda r: self.update(r, local), pool, initial, step_size, retention=retention
+        )
 
     def representation(
-        self, memory: PyTree, total: Array, x: Array, key: PRNGKeyArray | None
+        self, memory: Memory, total: Array, x: Array, key: PRNGKeyArray | None
     ) -> Representation:
-        keys, mask = memory
-        pool, density = self.pooling.operator(self.pooling.embed(x), keys, mask)
-        initial = self._initial(x, total.ndim == 3, key)
-        return Representation(x, density, initial, pool, -self.step_size[...] * total)
+        """Returns r at `x`, in the form that a decoder reads."""
+        pool, density = self.pooling.operator(self.pooling.embed(x), memory.keys, memory.mask)
+        initial, change = self._initial(x, memory.class_mask, key), -self.step_size[...] * total
+        return Representation(x, density, memory.class_mask, initial, pool, change)
 
     def predict_task(
-        self, memory: PyTree, adapted: Array, x: Array, key: PRNGKeyArray | None
+        self, memory: Memory, adapted: Array, x: Array, key: PRNGKeyArray | None
     ) -> Array:
-        return self.representation(memory, adapted, x, key).value()
+        return jnp.asarray(self.representation(memory, adapted, x, key).value(), self.dtype)
 
-    def _initial(self, x: Array, per_class: bool, key: PRNGKeyArray | None) -> Array:
+    def _initial(self, x: Array, class_mask: Array | None, key: PRNGKeyArray | None) -> Array:
         initial = self.initial(x, key)
-        return initial[:, None] if per_class else initial
+        return initial if class_mask is None else initial[:, None]  # All classes start equal.

@@ -1,10 +1,14 @@
 """Initial representations r0. One that ignores x returns a single row."""
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from metafun_jax.layers.mlp import MLP, dropout
+
+Initial = Callable[[Array, PRNGKeyArray | None], Array]
 
 
 class ZeroInitial(nnx.Module):

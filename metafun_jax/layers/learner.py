@@ -1,6 +1,8 @@
 """The interface of everything that learns from a context: `adapt`, then `predict`."""
 
+import abc
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray, PyTree, Shaped
 
-from metafun_jax.core import Context, zero_padding
-from metafun_jax.core.checks import nan_unless, points_of, valid_labels
+from metafun_jax.core import Context, Loop, zero_padding
+from metafun_jax.core.checks import nan_unless, points_of, shared_targets, valid_labels
 from metafun_jax.core.precision import careful_products
 from metafun_jax.errors import MetaFunError
 from metafun_jax.layers.mlp import split_key
@@ -19,38 +21,50 @@ from metafun_jax.layers.module import Composite
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class State:
-    """What `adapt` learned from a context. A pytree, with the context's batch axes.
+    """What `adapt` learned from a context. It is a pytree with the context's batch axes.
 
-    `memory` is what all iterations share. `adapted` is what they change; with `history` it has
-    an axis, after the batch axes, for its value after 0, 1, ..., T iterations.
+    Attributes:
+      memory: what all iterations share.
+      adapted: what they change. With `history`, its next axis is for 0, 1, ..., T iterations.
+      mask: which points of the context were real.
+      input_ndim: the axes of one input: 1 for features, 3 for images.
+      by_output: whether the last batch axis holds one adaptation for each output.
     """
 
     memory: PyTree
     adapted: PyTree
     mask: Bool[Array, "*batch points"]
     history: bool = dataclasses.field(metadata={"static": True})
+    input_ndim: int = dataclasses.field(metadata={"static": True})
+    by_output: bool = dataclasses.field(metadata={"static": True})
 
 
 class Learner(Composite):
     """A subclass writes `adapt_task` and `predict_task`, for one task whose padding is zero.
 
-    It gets leading batch axes, safety from whatever the padding held, and the prediction after
-    every iteration.
+    It gets leading batch axes, masks, checks of shapes, and the prediction after every iteration.
     """
 
     num_iters: int = 0  # The default T. A learner that does not iterate leaves it at 0.
+    # The widths that callers are held to, where they are known.
+    input_width: int | None = None
+    output_width: int | None = None
 
+    @abc.abstractmethod
     def adapt_task(
         self, context: Context, num_iters: int, history: bool, key: PRNGKeyArray | None
     ) -> tuple[PyTree, PyTree]:
         """Returns the `memory` and the `adapted` of a `State`."""
-        raise NotImplementedError
 
+    @abc.abstractmethod
     def predict_task(
         self, memory: PyTree, adapted: PyTree, x: Array, key: PRNGKeyArray | None
     ) -> Any:
         """Predicts at `x` from one iteration's `adapted`."""
-        raise NotImplementedError
+
+    def join_outputs(self, predictions: Array, axis: int) -> Array:
+        """Makes one prediction of those along `axis`, which were adapted to one output each."""
+        return predictions.mean(axis)
 
     def adapt(
         self,
@@ -60,42 +74,48 @@ class Learner(Composite):
         history: bool = False,
         key: PRNGKeyArray | None = None,
     ) -> State:
-        """Learns from a context. A `key` turns on training noise, such as dropout."""
+        """Learns from a context, and returns the state for `predict`. Keywords are as in a call."""
         count = self.num_iters if num_iters is None else num_iters
         if count < 0 or (count and not self.num_iters):
             allowed = "0 or more" if self.num_iters else "left out: this model does not iterate"
             raise MetaFunError(f"num_iters={count} must be {allowed}")
-        x, y, mask, class_mask = context
-        context = Context(zero_padding(x, mask), zero_padding(y, mask), mask, class_mask)
-        memory, adapted = map_tasks(
-            lambda task, key: self.adapt_task(task, count, history, key),
-            mask.shape[:-1],
-            context,
-            key,
-        )
-        if class_mask is not None:
-            valid = valid_labels(context.y, class_mask.shape[-1], "y_context").all(-1)
-            memory, adapted = nan_unless(valid, (memory, adapted))
-        return State(memory, adapted, mask, history)
+        context.check("context", self.input_width, self.output_width)
+        by_output = context.has_output_mask
+        context = (context.by_output() if by_output else context).cleaned()
+        batch, valid = context.mask.shape[:-1], None
+        if context.class_mask is not None:
+            valid = valid_labels(context.y, context.class_mask.shape[-1], "y_context").all(-1)
+
+        def adapt_task(task: Context, key: PRNGKeyArray | None) -> tuple[PyTree, PyTree]:
+            return self.adapt_task(task, count, history, key)
+
+        learned = map_tasks(adapt_task, batch, context, key)
+        memory, adapted = learned if valid is None else nan_unless(valid, learned)
+        input_ndim = context.x.ndim - context.mask.ndim
+        return State(memory, adapted, context.mask, history, input_ndim, by_output)
 
     def predict(
-        self,
-        state: State,
-        x: Shaped[Array, "*batch targets inputs"],
-        *,
-        key: PRNGKeyArray | None = None,
+        self, state: State, x: Shaped[ArrayLike, "..."], *, key: PRNGKeyArray | None = None
     ) -> Any:
-        """Predicts at `x`. With a history, results are (*batch, T + 1, targets, ...)."""
+        """Predicts at `x`, which is (..., targets, inputs), from what `adapt` returned."""
 
         def predict_task(task: tuple[PyTree, PyTree, Array], key: PRNGKeyArray | None) -> Any:
             memory, adapted, x = task
-            if not state.history:
-                return self.predict_task(memory, adapted, x, key)
+            predict = functools.partial(self.predict_task, memory)
             # Under vmap, work that does not depend on the iteration is still done once.
-            each = jax.vmap(lambda one: self.predict_task(memory, one, x, key))
-            return each(adapted)
+            return (jax.vmap(predict, (0, None, None)) if state.history else predict)(
+                adapted, x, key
+            )
 
-        return map_tasks(predict_task, state.mask.shape[:-1], (state.memory, state.adapted, x), key)
+        tasks = state.mask.shape[:-1]
+        axes = len(tasks) - state.by_output
+        x = shared_targets(x, tasks[:axes], state.input_ndim, self.input_width)
+        if state.by_output:
+            x = jnp.stack([x] * tasks[-1], axes)
+        prediction = map_tasks(predict_task, tasks, (state.memory, state.adapted, x), key)
+        if state.by_output:
+            return jax.tree.map(lambda leaf: self.join_outputs(leaf, axes), prediction)
+        return prediction
 
     def __call__(
         self,
@@ -111,20 +131,61 @@ class Learner(Composite):
         history: bool = False,
         key: PRNGKeyArray | None = None,
     ) -> Any:
-        """`adapt` and `predict` in one call. Classification needs `ways` or a `class_mask`."""
-        x, y, x_target = jnp.asarray(x_context), jnp.asarray(y_context), jnp.asarray(x_target)
+        """Adapts to a context and predicts at the targets, over any leading batch axes.
+
+        Args:
+          x_context: (..., points, inputs).
+          y_context: (..., points, outputs), or (..., points) labels from 0.
+          x_target: (..., targets, inputs). Without the batch axes, all tasks share the targets.
+          ways: the number of classes. Classification needs this or a `class_mask`.
+          context_mask: (..., points), or (..., points, outputs). It is true for what is real.
+          target_mask: the same for the targets.
+          class_mask: (..., ways), true for the classes that a task has.
+          num_iters: T, in place of the default.
+          history: whether to predict after each of 0, 1, ..., T iterations.
+          key: turns on training noise, such as dropout.
+
+        Returns:
+          A prediction with axes (..., targets), or with `history`, (..., T + 1, targets).
+        """
+        x, y = jnp.asarray(x_context), jnp.asarray(y_context)
         points = points_of(x, y, "context", ways is not None or class_mask is not None)
         mask = jnp.ones(points, bool) if context_mask is None else jnp.asarray(context_mask, bool)
         if class_mask is not None:
             class_mask = jnp.asarray(class_mask, bool)
         elif ways is not None:
             class_mask = jnp.ones((*points[:-1], ways), bool)
-        if target_mask is not None:
-            x_target = zero_padding(x_target, jnp.asarray(target_mask, bool))
         adapt_key, predict_key = split_key(key, 2)
         context = Context(x, y, mask, class_mask)
         state = self.adapt(context, num_iters=num_iters, history=history, key=adapt_key)
+        if target_mask is not None:
+            x_target = shared_targets(x_target, points[:-1], state.input_ndim, self.input_width)
+            x_target = zero_padding(x_target, _real_targets(target_mask, x_target, len(points)))
         return self.predict(state, x_target, key=predict_key)
+
+
+class Iterative(Learner):
+    """A learner that adapts by `core.iterate`, so that an `Objective` can train it."""
+
+    remat: bool = False
+
+    @abc.abstractmethod
+    def prepare(self, context: Context, key: PRNGKeyArray | None) -> tuple[PyTree, Callable]:
+        """Returns the `memory`, and `iterate` with every argument given but T and the loop's."""
+
+    def adapt_task(
+        self, context: Context, num_iters: int, history: bool, key: PRNGKeyArray | None
+    ) -> tuple[PyTree, Array]:
+        memory, iterate = self.prepare(context, key)
+        return memory, iterate(num_iters, history=history, loop=Loop(self.remat))
+
+
+def _real_targets(mask: ArrayLike, x: Array, axes: int) -> Bool[Array, "*batch targets"]:
+    mask = jnp.asarray(mask, bool)
+    real, targets = mask.any(-1) if mask.ndim > axes else mask, x.shape[:axes]
+    if real.shape not in (targets, targets[-1:]):
+        raise MetaFunError(f"target_mask has shape {mask.shape}, but the targets are {targets}")
+    return jnp.broadcast_to(real, targets)
 
 
 @careful_products()

@@ -5,7 +5,6 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from metafun_jax.core.products import project
 from metafun_jax.core.whitening import fit_metric, sample_classes
 from metafun_jax.errors import MetaFunError
 
@@ -41,7 +40,7 @@ class Metric(nnx.Module):
 
     def __call__(self, x: Float[Array, "points inputs"]) -> Float[Array, "points inputs+1"]:
         z = (self._prepare(x) - self.mean[None]) @ self.matrix[...]
-        z += self._rate * (project(z, self.correction[...]) + self.shift[None])
+        z += self._rate * (z @ self.correction[...] + self.shift[None])
         return unit(jnp.concatenate([z, jnp.full_like(z[:, :1], jnp.exp(self.log_lift[...]))], -1))
 
     def fit(self, x: Float[np.ndarray, "rows inputs"], labels: Int[np.ndarray, " rows"]) -> None:

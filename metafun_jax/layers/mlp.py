@@ -8,26 +8,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from metafun_jax.core.products import project
 
-
-class Dense(nnx.Linear):
-    def __call__(self, x: Float[Array, "... in"]) -> Float[Array, "... out"]:  # type: ignore[override]
-        if self.bias is None:
-            return project(x, self.kernel[...])
-        return affine(x, self.kernel[...], self.bias[...])
-
-
-def affine(
-    x: Float[Array, "... in"], kernel: Float[Array, "in out"], bias: Float[Array, " out"]
-) -> Float[Array, "... out"]:
-    y = project(x, kernel)
-    return y + jnp.broadcast_to(bias, y.shape)
-
-
-def dense(in_dim: int, out_dim: int, rngs: nnx.Rngs) -> Dense:
+def dense(in_dim: int, out_dim: int, rngs: nnx.Rngs) -> nnx.Linear:
     """A dense layer that starts as the paper's do: Glorot-uniform weights and zero biases."""
-    return Dense(in_dim, out_dim, kernel_init=nnx.initializers.glorot_uniform(), rngs=rngs)
+    return nnx.Linear(in_dim, out_dim, kernel_init=nnx.initializers.glorot_uniform(), rngs=rngs)
 
 
 class MLP(nnx.Module):

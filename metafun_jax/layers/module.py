@@ -1,4 +1,4 @@
-"""A base for modules whose methods take contexts and give operators, not only arrays."""
+"""What our modules need of Flax beyond `nnx.Module`."""
 
 import functools
 import inspect
@@ -7,12 +7,23 @@ from collections.abc import Callable
 from typing import Any
 
 from flax import nnx
+from jax.typing import DTypeLike
+
+
+def set_dtypes(module: nnx.Module, dtype: DTypeLike | None, param_dtype: DTypeLike | None) -> None:
+    """Gives every dense layer inside `module` a `dtype`, and every parameter a `param_dtype`."""
+    for _, node in nnx.iter_graph(module):
+        if dtype is not None and isinstance(node, nnx.Linear):
+            node.dtype = dtype
+        if param_dtype is not None and isinstance(node, nnx.Param):
+            node.set_value(node[...].astype(param_dtype))
 
 
 class Composite(nnx.Module):
-    """Keeps `nnx.tabulate` to `__call__`.
+    """A module whose methods take and return more than arrays.
 
-    It compiles every public method that is a plain function, which only arrays can pass through.
+    `nnx.tabulate` would compile each public method, and fail. It looks only for plain functions,
+    so the methods are wrapped, and it is left with `__call__`.
     """
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -23,7 +34,7 @@ class Composite(nnx.Module):
 
 
 class _Method(functools.partial):
-    """Behaves as the function does, but is not one."""
+    """A method that `inspect.isfunction` does not recognise."""
 
     def __init__(self, function: Callable):
         functools.update_wrapper(self, function)

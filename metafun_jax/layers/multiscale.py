@@ -8,10 +8,10 @@ from flax import nnx
 from jaxtyping import Array
 
 from metafun_jax.core import Context, Pool, squared_distances
+from metafun_jax.core.cpu import computed_once
 from metafun_jax.core.pooling import Weights, operator
-from metafun_jax.core.products import computed_once
 from metafun_jax.errors import MetaFunError
-from metafun_jax.layers.pooling import Pooling, one_head
+from metafun_jax.layers.pooling import Pooling
 
 _FARTHEST = 60.0  # Squared distances are capped, as denormal kernel values are slow.
 _CROWD = 8.0  # The density feature levels off beyond about this many neighbours.
@@ -25,6 +25,8 @@ class RotaryPooling(Pooling):
     prior far from the data. The density features are bounded, so large contexts stay familiar.
     """
 
+    tasks = ("regression",)
+
     def __init__(self, x_dim: int, repr_dim: int, heads: int = 4, *, rngs: nnx.Rngs):
         if repr_dim % (2 * heads):
             raise MetaFunError(f"repr_dim={repr_dim} must be a multiple of twice heads={heads}")
@@ -37,7 +39,7 @@ class RotaryPooling(Pooling):
         """Each head's coordinates, and the cosine and sine of each pair's angle."""
         z = embedded[None] * jnp.exp(-self.log_lengthscale[...])[:, None]
         angles = jnp.einsum("hpd,hdf->hpf", z, self.frequency[...], precision="highest")
-        return z, _cos_and_sin(angles)
+        return z, (jnp.cos(angles), jnp.sin(angles))
 
     def weigh(
         self, queries: Array, keys: tuple[Array, tuple[Array, Array]], mask: Array
@@ -51,31 +53,23 @@ class RotaryPooling(Pooling):
         return Weights(kernel, density, turns)
 
 
-@jax.custom_jvp
-def _cos_and_sin(angles: Array) -> tuple[Array, Array]:
-    """Each is the other's derivative. Left to itself, XLA computes both again for every use."""
-    return computed_once((jnp.cos(angles), jnp.sin(angles)))
-
-
-_cos_and_sin.defjvps(lambda change, result, _: (-result[1] * change, result[0] * change))
-
-
 class SpherePooling(Pooling):
     """For unit vectors: a learned mix of the cosine and of SE kernels at three scales."""
 
+    tasks = ("classification",)
     self_discount = 0.75
 
     def __init__(self) -> None:
         self.mix = nnx.Param(jnp.log(jnp.array([1, 0.1, 0.1, 0.1])))
         self.log_sharpness = nnx.Param(jnp.log(jnp.array([2.0, 8.0, 32.0])))
 
-    def weigh(self, queries: Array, keys: Array, mask: Array) -> Weights:
+    def weigh(self, queries: Array, keys: Array, mask: Array) -> Array:
         cosine = jnp.einsum("qd,cd->qc", queries, keys, precision="highest")
         linear, *shares = jax.nn.softmax(self.mix[...])
         kernel = linear * cosine
         for share, sharpness in zip(shares, jnp.exp(self.log_sharpness[...]), strict=True):
             kernel += share * jnp.exp(sharpness * (cosine - 1))
-        return one_head(jnp.where(mask[None], kernel, 0))
+        return jnp.where(mask[None], kernel, 0)
 
     def context_operator(
         self, embedded: Array, keys: Array, context: Context
@@ -85,13 +79,11 @@ class SpherePooling(Pooling):
         A point of a small class mostly fits itself, and then stops pulling. So its similarity to
         itself is lowered towards that to its nearest neighbour. Even classes see no change.
         """
-        if context.class_mask is None:
-            raise MetaFunError("pooling=SpherePooling() is for classes, not regression")
 
         def weigh(block: Array) -> Weights:
-            matrix = self.weigh(block, keys, context.mask).matrix
-            itself = jax.nn.one_hot(matrix[0].argmax(-1), matrix.shape[-1], dtype=bool)
-            return Weights(matrix, jnp.where(itself, 0, matrix[0]).max(-1, keepdims=True))
+            matrix = self.weigh(block, keys, context.mask)
+            itself = jax.nn.one_hot(matrix.argmax(-1), matrix.shape[-1], dtype=bool)
+            return Weights(matrix[None], jnp.where(itself, 0, matrix).max(-1, keepdims=True))
 
         pool, nearest = operator(weigh, embedded, context.mask.shape[0])
         y = context.one_hot()

@@ -1,5 +1,6 @@
 """Functional poolings: how much the update at each context point moves r at each query."""
 
+import abc
 import math
 
 import jax.numpy as jnp
@@ -8,27 +9,48 @@ from jaxtyping import Array, Bool, Float, PyTree
 
 from metafun_jax.core import Context, Pool, attention, se_kernel
 from metafun_jax.core.pooling import Weights, operator
+from metafun_jax.errors import MetaFunError
 from metafun_jax.layers.mlp import MLP
 from metafun_jax.layers.module import Composite
 
 
 class Pooling(Composite):
-    """A subclass writes `weigh`, and may move work that is needed once into `embed` and `keys`."""
+    """A subclass writes `weigh`, and may move work that is needed once into `embed` and `keys`.
+
+    Attributes:
+      heads: how many slices of the channels are pooled with weights of their own.
+      density_dim: the number of density features in its `Weights`.
+      tasks: what it can be used for. A model for any other task refuses it.
+    """
 
     heads: int = 1
     density_dim: int = 0
+    tasks: tuple[str, ...] = ("regression", "classification")
 
     def embed(self, x: Float[Array, "points inputs"]) -> Float[Array, "points width"]:
+        """Returns the queries for some points."""
         return x
 
     def keys(self, embedded: Float[Array, "context width"]) -> PyTree:
+        """Returns what `weigh` needs of the context."""
         return embedded
 
+    @abc.abstractmethod
     def weigh(
         self, queries: Float[Array, "queries width"], keys: PyTree, mask: Bool[Array, " context"]
-    ) -> Weights:
-        """Masked context points must get weight 0."""
-        raise NotImplementedError
+    ) -> Float[Array, "queries context"] | Weights:
+        """Returns k(x, x_i), as a matrix or as `Weights`. Masked context points must get 0."""
+
+    def check_serves(self, context: Context, channels: int) -> None:
+        task = "regression" if context.class_mask is None else "classification"
+        name = type(self).__name__
+        if task not in self.tasks:
+            raise MetaFunError(f"pooling={name} is for {self.tasks[0]}, not {task}")
+        if channels % self.heads:
+            raise MetaFunError(
+                f"pooling={name} has {self.heads} heads, which cannot share the "
+                f"{channels} channels of this model"
+            )
 
     def operator(
         self, queries: Float[Array, "queries width"], keys: PyTree, mask: Bool[Array, " context"]
@@ -41,11 +63,6 @@ class Pooling(Composite):
     ) -> tuple[Pool, Float[Array, "context features"]]:
         """Pooling from the context to itself, as the iterations use it."""
         return self.operator(embedded, keys, context.mask)
-
-
-def one_head(matrix: Float[Array, "queries context"]) -> Weights:
-    """The weights of a pooling with one head and no density features."""
-    return Weights(matrix[None], matrix[:, :0])
 
 
 class AttentionPooling(Pooling):
@@ -68,9 +85,9 @@ class AttentionPooling(Pooling):
         keys = scale * layer(embedded)
         return keys @ layer.kernel[...].T, keys @ layer.bias[...]
 
-    def weigh(self, queries: Array, keys: tuple[Array, Array], mask: Array) -> Weights:
+    def weigh(self, queries: Array, keys: tuple[Array, Array], mask: Array) -> Array:
         directions, offsets = keys
-        return one_head(attention(queries @ directions.T + offsets[None], mask))
+        return attention(queries @ directions.T + offsets[None], mask)
 
 
 class KernelPooling(Pooling):
@@ -84,7 +101,5 @@ class KernelPooling(Pooling):
     def embed(self, x: Array) -> Array:
         return x if self.embedding is None else self.embedding(x)
 
-    def weigh(self, queries: Array, keys: Array, mask: Array) -> Weights:
-        return one_head(
-            self.sigma[...] ** 2 * se_kernel(queries, keys, mask, self.lengthscale[...])
-        )
+    def weigh(self, queries: Array, keys: Array, mask: Array) -> Array:
+        return self.sigma[...] ** 2 * se_kernel(queries, keys, mask, self.lengthscale[...])

@@ -5,9 +5,6 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from metafun_jax.core.products import project
-from metafun_jax.layers.mlp import Dense
-
 
 class ResidualNetwork(nnx.Module):
     """A SiLU network with skip connections, of r, of x and of a few `side` inputs.
@@ -27,12 +24,12 @@ class ResidualNetwork(nnx.Module):
         *,
         rngs: nnx.Rngs,
     ):
-        def dense(in_dim: int, out_dim: int, gain: float = 1.0) -> Dense:
+        def dense(in_dim: int, out_dim: int, gain: float = 1.0) -> nnx.Linear:
             init = nnx.initializers.variance_scaling(gain**2, "fan_in", "uniform")
-            return Dense(in_dim, out_dim, kernel_init=init, rngs=rngs)
+            return nnx.Linear(in_dim, out_dim, kernel_init=init, rngs=rngs)
 
         width = hidden[0]
-        self.first = Dense(repr_dim, width, use_bias=False, rngs=rngs)
+        self.first = nnx.Linear(repr_dim, width, use_bias=False, rngs=rngs)
         self.x_weights = nnx.Param(jnp.zeros((x_dim, width)), decay=input_decay)
         # The last row is the bias. A random one spreads the units over the activation's bend.
         self.side_weights = nnx.Param(
@@ -49,7 +46,7 @@ class ResidualNetwork(nnx.Module):
     ) -> Float[Array, "points out"]:
         inputs = jnp.concatenate([x, side, jnp.ones_like(x[:, :1])], -1)
         weights = jnp.concatenate([self.x_weights[...], self.side_weights[...]])
-        hidden = jax.nn.silu(self.first(r) + project(inputs, weights))
+        hidden = jax.nn.silu(self.first(r) + inputs @ weights)
         for layer in self.hidden:
             hidden += jax.nn.silu(layer(hidden))
         return self.last(hidden)

@@ -12,19 +12,26 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from metafun_jax.core import Categorical, Context, Pool, Prediction, masked_mean
-from metafun_jax.core.products import project
-from metafun_jax.layers.mlp import MLP, Dense, affine
+from metafun_jax.core import Categorical, Context, Prediction, masked_mean
+from metafun_jax.layers.mlp import MLP
 from metafun_jax.layers.residual import ResidualNetwork
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Local:
-    """What an update may read besides r. An encoder used alone has no `decode` and no `loss`."""
+    """What an update may read besides r. An encoder used alone has no `decode` and no `loss`.
+
+    Attributes:
+      context: one task's points. A regressor's y is on the likelihood's link scale, less the trend.
+      density: the pooling's features of how much data is near each point.
+      effect: from an update u to the change that it would make to r at these points.
+      decode: from r to the prediction at these points, less the trend.
+      loss: from r to the mean loss on the context.
+    """
 
     context: Context
     density: Float[Array, "points features"]
-    effect: Callable[[Array], Array]  # How an update u would change r at the context points.
+    effect: Callable[[Array], Array]
     decode: Callable[[Array], Prediction]
     loss: Callable[[Array], Float[Array, ""]]
 
@@ -46,39 +53,8 @@ class RegressionUpdate(nnx.Module):
     def __call__(
         self, r: Float[Array, "#points channels"], local: Local
     ) -> Float[Array, "points channels"]:
-        return _of_parts(self.mlp, r, self._side(local))
-
-    @property
-    def worth_folding(self) -> bool:
-        """Through few channels, two layers cost less than their product."""
-        last = self.mlp.layers[-1]
-        return len(self.mlp.layers) > 1 and 2 * last.out_features > last.in_features
-
-    def iterate_folded(
-        self, run: Callable[..., Array], pool: Pool, initial: Array, local: Local
-    ) -> Float[Array, "points channels"]:
-        """What `run(update, pool, initial)` gives, for a layer less in each iteration.
-
-        The last layer, a pooling that treats all channels alike, and the next iteration's first
-        layer are linear in a row. So the hidden units are totalled, and the two layers are one.
-        """
-        first, *middle, last = self.mlp.layers
-        read, shift = _first_layer(first, last.out_features, self._side(local))
-        assert last.bias is not None
-        write = jnp.concatenate([last.kernel[...], last.bias[None]])
-        both = project(write, read)
-
-        def hidden_units(from_r: Array) -> Array:
-            hidden = self.mlp.activation(from_r + shift)
-            for layer in middle:
-                hidden = self.mlp.activation(layer(hidden))
-            return jnp.pad(hidden, ((0, 0), (0, 1)), constant_values=1)  # The bias's input.
-
-        total = run(hidden_units, lambda total: pool(project(total, both)), initial @ read)
-        return project(total, write)
-
-    def _side(self, local: Local) -> Float[Array, "points side"]:
-        return jnp.concatenate([local.context.y, local.context.x, local.density], -1)
+        side = jnp.concatenate([local.context.y, local.context.x, local.density], -1)
+        return _of_parts(self.mlp, r, side)
 
 
 class ResidualUpdate(nnx.Module):
@@ -90,7 +66,7 @@ class ResidualUpdate(nnx.Module):
     def __call__(
         self, r: Float[Array, "#points channels"], local: Local
     ) -> Float[Array, "points channels"]:
-        # y is one of few inputs and the only news, so it starts with a larger say.
+        # Only y tells the update about the task, so it starts with more weight than the others.
         side = jnp.concatenate([3 * local.context.y, local.density], -1)
         return self.network(r, local.context.x, side)
 
@@ -110,9 +86,9 @@ class ClassificationUpdate(nnx.Module):
     def __call__(
         self, r: Float[Array, "#points #ways channels"], local: Local
     ) -> Float[Array, "points ways channels"]:
-        _, labels, _, class_mask = local.context
+        class_mask = local.context.class_mask
         assert class_mask is not None
-        own = jax.nn.one_hot(labels, class_mask.shape[0], dtype=bool)[..., None]
+        own = local.context.one_hot()[..., None] > 0
         messages = self.message(r)
         if jax.export.is_symbolic_dim(r.shape[1]) or r.shape[1] > 1:
             mean = masked_mean(messages.swapaxes(0, 1), class_mask)[:, None]
@@ -125,15 +101,14 @@ class ClassificationUpdate(nnx.Module):
 
 def _of_parts(mlp: MLP, main: Array, side: Array) -> Array:
     """mlp(concat(main, side)). Each part is multiplied before it is broadcast against the other."""
-    matrix, shift = _first_layer(mlp.layers[0], main.shape[-1], side)
-    return mlp.after_first(project(main, matrix) + shift)
-
-
-def _first_layer(layer: Dense, main_dim: int, side: Array) -> tuple[Array, Array]:
-    """layer(concat(main, side)) as main @ matrix + shift."""
+    layer = mlp.layers[0]
     assert layer.bias is not None
-    top, bottom = jnp.split(layer.kernel[...], [main_dim])
-    return top, affine(side, bottom, layer.bias[...])
+    main, side, kernel, bias = layer.promote_dtype(
+        (main, side, layer.kernel[...], layer.bias[...]), dtype=layer.dtype
+    )
+    top, bottom = jnp.split(kernel, [main.shape[-1]])
+    shift = side @ bottom
+    return mlp.after_first(main @ top + (shift + jnp.broadcast_to(bias, shift.shape)))
 
 
 class GradientUpdate(nnx.Module):

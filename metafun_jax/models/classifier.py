@@ -1,30 +1,38 @@
 """The MetaFun classifier."""
 
+import copy
 from collections.abc import Callable
 
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from metafun_jax.config.metafun import ClassifierConfig
-from metafun_jax.core import Categorical, Context, masked_mean
-from metafun_jax.core.episode import Episode
-from metafun_jax.core.losses import orthogonality_penalty
+from metafun_jax.core import Categorical, Context
+from metafun_jax.core.penalties import orthogonality_penalty
+from metafun_jax.core.precision import at_least_float32
 from metafun_jax.errors import MetaFunError
 from metafun_jax.layers import decoders, updates
+from metafun_jax.layers.decoders import Decoder
+from metafun_jax.layers.encoder import Memory
 from metafun_jax.layers.metric import Metric, unit
 from metafun_jax.layers.mlp import split_key
+from metafun_jax.layers.module import set_dtypes
 from metafun_jax.layers.multiscale import SpherePooling
 from metafun_jax.layers.pooling import Pooling
 from metafun_jax.layers.representation import Representation
 from metafun_jax.layers.updates import Update
+from metafun_jax.models.base import Front, Model
 from metafun_jax.models.metafun import MetaFun, make_encoder, make_pooling
+from metafun_jax.models.objective import Objective
 
 
 class MetaFunClassifier(MetaFun):
     """MetaFun for classification, with any number of ways and shots. It predicts a `Categorical`.
 
-    `update` and `pooling` replace the parts that `config` names with your own.
+    The arguments are those of `MetaFunRegressor`. A `decoder` returns (points, ways) logits. r has
+    one channel for each class, or `config.repr_dim` if `config.decoder` is "linear_weights".
 
     >>> model = MetaFunClassifier(x_dim=16, rngs=nnx.Rngs(0))
     >>> model(np.eye(3, 16), np.arange(3), np.eye(7, 16), ways=3).probs.shape
@@ -40,9 +48,13 @@ class MetaFunClassifier(MetaFun):
         *,
         update: Update | None = None,
         pooling: Pooling | None = None,
+        decoder: Decoder | None = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike | None = None,
         rngs: nnx.Rngs,
     ):
-        self.config, self.num_iters = config, config.num_iters
+        self.config, self.num_iters, self.remat = config, config.num_iters, config.remat
+        self.input_width, self.objective = x_dim, Objective(config.anytime)
         self.metric = Metric(x_dim) if config.metric else None
         x_dim += config.metric
         repr_dim = config.repr_dim if config.decoder == "linear_weights" else 1
@@ -57,7 +69,7 @@ class MetaFunClassifier(MetaFun):
             ),
             "gradient": lambda: updates.GradientUpdate(repr_dim),
         }
-        make_decoder: dict[str, Callable[[], Callable[..., Array]]] = {
+        make_decoder: dict[str, Callable[[], Decoder]] = {
             "scaled": decoders.ScaledDecoder,
             "linear_weights": lambda: decoders.LinearWeightsDecoder(
                 x_dim, repr_dim, config.dropout, rngs=rngs
@@ -66,7 +78,8 @@ class MetaFunClassifier(MetaFun):
         }
         update = update or make_update[config.update]()
         self.encoder = make_encoder(config, x_dim, repr_dim, config.dropout, update, pooling, rngs)
-        self.decoder = make_decoder[config.decoder]()
+        self.decoder = decoder or make_decoder[config.decoder]()
+        set_dtypes(self, dtype, param_dtype)
 
     def features(self, x: Float[Array, "points inputs"]) -> Float[Array, "points width"]:
         return unit(x) if self.metric is None else self.metric(x)
@@ -75,47 +88,39 @@ class MetaFunClassifier(MetaFun):
         if self.metric is not None:
             self.metric.fit(x, labels)
 
-    def decode(
-        self, representation: Representation, class_mask: Array, key: PRNGKeyArray | None
-    ) -> Categorical:
-        return Categorical.masked(self.decoder(representation, class_mask, key), class_mask)
+    def split_front(self) -> tuple[Front, Model]:
+        if self.metric is None:
+            return [], self
+        rest = copy.copy(self)
+        rest.metric, rest.input_width = lambda features: features, None  # type: ignore[assignment]
+        return [self.metric], rest
 
-    def adapt_task(
-        self, context: Context, num_iters: int, history: bool, key: PRNGKeyArray | None
-    ) -> tuple[PyTree, Array]:
-        class_mask = context.class_mask
-        if class_mask is None:
+    def prepare(self, context: Context, key: PRNGKeyArray | None) -> tuple[Memory, Callable]:
+        if context.class_mask is None:
             raise MetaFunError("a classifier's context needs a class_mask, or pass ways=")
-        memory, total = self.encoder.adapt_task(
+        return self.encoder.prepare(
             context._replace(x=self.features(context.x)),
-            num_iters,
-            history,
             key,
-            decode=lambda representation: self.decode(representation, class_mask, None),
-            loss=lambda prediction, y: prediction.loss(y, self.config.label_smoothing),
+            decode=lambda r: self._decode(r, None),
+            losses=lambda r: self.point_losses(self._decode(r, None), context.y),
         )
-        return (memory, class_mask), total
 
     def predict_task(
-        self, memory: PyTree, adapted: Array, x: Array, key: PRNGKeyArray | None
+        self, memory: Memory, adapted: Array, x: Array, key: PRNGKeyArray | None
     ) -> Categorical:
-        encoder_memory, class_mask = memory
         encoder_key, decoder_key = split_key(key, 2)
-        r = self.encoder.representation(encoder_memory, adapted, self.features(x), encoder_key)
-        return self.decode(r, class_mask, decoder_key)
+        r = self.encoder.representation(memory, adapted, self.features(x), encoder_key)
+        return self._decode(r, decoder_key)
 
-    def task_loss(self, episode: Episode, key: PRNGKeyArray | None) -> Float[Array, ""]:
-        adapt_key, predict_key = split_key(key, 2)
-        memory, adapted = self.adapt_task(
-            episode.context, self.num_iters, self.config.anytime, adapt_key
-        )
+    def point_losses(self, prediction: Categorical, *labels: Array) -> Float[Array, " points"]:
+        return prediction.loss(labels[0], self.config.label_smoothing)
 
-        def loss(total: Array) -> Array:
-            prediction = self.predict_task(memory, total, episode.x_target, predict_key)
-            losses = prediction.loss(episode.y_target, self.config.label_smoothing)
-            return masked_mean(losses, episode.target_mask)
-
-        return self.iterations_loss(adapted, loss, episode.batch_key)
+    def _decode(self, r: Representation, key: PRNGKeyArray | None) -> Categorical:
+        logits = at_least_float32(self.decoder(r, key))
+        assert r.class_mask is not None
+        if logits.shape[1:] != r.class_mask.shape:
+            raise MetaFunError(f"the decoder gave {logits.shape}, and not (points, ways)")
+        return Categorical.masked(logits, r.class_mask)
 
     def penalty(self) -> Float[Array, ""] | float:
         penalty, weight = super().penalty(), self.config.orthogonality_weight

@@ -11,9 +11,8 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
 from metafun_jax.core import Categorical, Context, zero_padding
 from metafun_jax.core.episode import Episode
-from metafun_jax.layers.mlp import split_key
 from metafun_jax.models.base import Model
-from metafun_jax.models.wrappers import Wrapper
+from metafun_jax.models.wrappers import Wrapper, own_key
 
 _OFFSET_STEPS = 8
 
@@ -75,16 +74,14 @@ class WithFrequencies(Wrapper):
         logits = self._blend(memory, adapted, x, key) + offsets[None]
         return Categorical.masked(logits, memory.class_mask)
 
-    def task_loss(self, episode: Episode, key: PRNGKeyArray | None) -> Float[Array, ""]:
+    def losses(self, episodes: Episode, key: PRNGKeyArray | None) -> Float[Array, "*batch"]:
         """The blend's loss, plus the inner model's own on as many targets of each class."""
-        blend_key, inner_key = split_key(key, 2)
-        present = episode.context.one_hot().any(0)
-        y = jax.nn.one_hot(episode.y_target, len(present)) * present[None]
-        y = zero_padding(y, episode.target_mask)
-        rank, counts = jnp.sum(jnp.cumsum(y, 0) * y, 1), y.sum(0)
-        kept = (rank > 0) & (rank <= jnp.min(counts, where=counts > 0, initial=len(y)))
-        even = episode._replace(class_mask=present, target_mask=kept).cleaned()
-        return super().task_loss(episode, blend_key) + self.inner.task_loss(even, inner_key)
+        present = episodes.context.one_hot().any(-2)
+        y = episodes.targets.one_hot() * present[..., None, :]
+        rank, counts = jnp.sum(jnp.cumsum(y, -2) * y, -1), y.sum(-2)
+        fewest = jnp.min(counts, -1, where=counts > 0, initial=y.shape[-2], keepdims=True)
+        even = episodes._replace(class_mask=present, target_mask=(rank > 0) & (rank <= fewest))
+        return super().losses(episodes, own_key(key)) + self.inner.losses(even.cleaned(), key)
 
     def _blend(
         self, memory: _Memory, adapted: PyTree, x: Array, key: PRNGKeyArray | None

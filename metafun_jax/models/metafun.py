@@ -3,38 +3,34 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from metafun_jax.config.metafun import MetaFunConfig
-from metafun_jax.core.losses import l2_penalty, sample_iterations
+from metafun_jax.core.episode import Episode
+from metafun_jax.core.penalties import l2_penalty
 from metafun_jax.layers import initial
 from metafun_jax.layers.encoder import FunctionalEncoder
+from metafun_jax.layers.learner import Iterative
 from metafun_jax.layers.mlp import MLP
 from metafun_jax.layers.pooling import AttentionPooling, KernelPooling, Pooling
 from metafun_jax.layers.updates import Update
 from metafun_jax.models.base import Model
+from metafun_jax.models.objective import Objective
 
 
-class MetaFun(Model):
-    """A functional encoder and a decoder."""
+class MetaFun(Iterative, Model):
+    """A functional encoder and a decoder, trained by an `Objective`."""
 
     config: MetaFunConfig
     encoder: FunctionalEncoder
+    objective: Objective
 
-    def iterations_loss(
-        self,
-        adapted: PyTree,
-        loss: Callable[[PyTree], Float[Array, ""]],
-        batch_key: PRNGKeyArray | None,
-    ) -> Float[Array, ""]:
-        """The `loss` of the last iteration or, in anytime training, of a history of them."""
-        if not self.config.anytime:
-            return loss(adapted)
-        iterations, weights = sample_iterations(self.num_iters, batch_key)
-        return jnp.sum(weights * jax.vmap(loss)(adapted[iterations]))
+    def point_losses(self, prediction: Any, *labels: Array) -> Float[Array, " points"]:
+        return prediction.loss(*labels)
+
+    def losses(self, episodes: Episode, key: PRNGKeyArray | None) -> Float[Array, "*batch"]:
+        return self.objective.losses(self, episodes, self.point_losses, key)
 
     def penalty(self) -> Float[Array, ""] | float:
         if not self.config.l2_weight:
@@ -69,7 +65,7 @@ def make_encoder(
     damping: bool = False,
 ) -> FunctionalEncoder:
     widths = [*[config.hidden_dim] * config.num_layers, repr_dim]
-    make_initial: dict[str, Callable[[], Any]] = {
+    make_initial: dict[str, Callable[[], initial.Initial]] = {
         "zero": lambda: initial.ZeroInitial(repr_dim),
         "constant": lambda: initial.ConstantInitial(repr_dim, rngs=rngs),
         "parametric": lambda: initial.ParametricInitial(MLP(x_dim, widths, rngs=rngs), dropout),
@@ -81,5 +77,4 @@ def make_encoder(
         num_iters=config.num_iters,
         step_size=config.step_size,
         damped_channels=repr_dim if damping else 0,
-        remat=config.remat,
     )

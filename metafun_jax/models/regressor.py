@@ -2,30 +2,44 @@
 
 from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from metafun_jax.config.metafun import RegressorConfig
 from metafun_jax.core import Context, Distribution
-from metafun_jax.core.episode import Episode
 from metafun_jax.core.likelihoods import LIKELIHOODS
+from metafun_jax.core.precision import at_least_float32
+from metafun_jax.errors import MetaFunError
 from metafun_jax.layers import decoders, updates
+from metafun_jax.layers.decoders import Decoder
+from metafun_jax.layers.encoder import Memory
 from metafun_jax.layers.mlp import MLP, split_key
+from metafun_jax.layers.module import set_dtypes
 from metafun_jax.layers.multiscale import RotaryPooling
 from metafun_jax.layers.pooling import Pooling
 from metafun_jax.layers.representation import Representation
 from metafun_jax.layers.residual import ResidualNetwork
 from metafun_jax.layers.updates import Update
-from metafun_jax.models.base import split_loss_key
 from metafun_jax.models.metafun import MetaFun, make_encoder, make_pooling
+from metafun_jax.models.objective import Objective
 
 
 class MetaFunRegressor(MetaFun):
-    """MetaFun for regression. It predicts a `Gaussian`.
+    """MetaFun for regression. It predicts a `Distribution`, by default a `Gaussian`.
 
-    `update` and `pooling` replace the parts that `config` names with your own.
+    Args:
+      x_dim: the number of inputs.
+      y_dim: the number of outputs.
+      config: the sizes and the choice of parts. The next four arguments take the place of its own.
+      update: `(r, local) -> u`.
+      pooling: a `Pooling`.
+      decoder: `(representation, key) -> raw`, with `likelihood.num_raw * y_dim` columns.
+      likelihood: a subclass of `Distribution`.
+      dtype: the type that dense layers compute in. Pooling and predictions stay in float32.
+      param_dtype: the type of the parameters, if not float32.
+      rngs: draws the starting weights.
 
     >>> model = MetaFunRegressor(x_dim=2, y_dim=1, rngs=nnx.Rngs(0))
     >>> model(jnp.ones((8, 5, 2)), jnp.ones((8, 5, 1)), jnp.ones((8, 7, 2))).mean.shape
@@ -33,6 +47,8 @@ class MetaFunRegressor(MetaFun):
     """
 
     config: RegressorConfig
+    likelihood: type[Distribution]
+    output_width: int
 
     def __init__(
         self,
@@ -42,10 +58,15 @@ class MetaFunRegressor(MetaFun):
         *,
         update: Update | None = None,
         pooling: Pooling | None = None,
+        decoder: Decoder | None = None,
         likelihood: type[Distribution] | None = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike | None = None,
         rngs: nnx.Rngs,
     ):
-        self.config, self.num_iters = config, config.num_iters
+        self.config, self.num_iters, self.remat = config, config.num_iters, config.remat
+        self.input_width, self.output_width = x_dim, y_dim
+        self.objective = Objective(config.anytime, config.warm_starts, config.context_loss)
         hidden = [config.hidden_dim] * config.num_layers
         self.likelihood = likelihood or LIKELIHOODS[config.loss]
         raw_dim = self.likelihood.num_raw * y_dim
@@ -74,7 +95,7 @@ class MetaFunRegressor(MetaFun):
             ),
             "gradient": lambda: updates.GradientUpdate(repr_dim),
         }
-        make_decoder: dict[str, Callable[[], Callable[[Representation], Array]]] = {
+        make_decoder: dict[str, Callable[[], Decoder]] = {
             "residual": lambda: decoders.ResidualDecoder(network(density_dim, raw_dim)),
             "conditioned": lambda: decoders.ConditionedDecoder(in_dim, repr_dim, widths, rngs=rngs),
             "hypernetwork": lambda: decoders.HypernetworkDecoder(
@@ -86,70 +107,35 @@ class MetaFunRegressor(MetaFun):
         self.encoder = make_encoder(
             config, x_dim, repr_dim, 0.0, update, pooling, rngs, config.damping
         )
-        self.decoder = make_decoder[config.decoder]()
+        self.decoder = decoder or make_decoder[config.decoder]()
         self.slopes = nnx.Param(jnp.zeros((x_dim, y_dim))) if config.linear_trend else None
+        set_dtypes(self, dtype, param_dtype)
 
-    def trend(self, x: Float[Array, "points inputs"]) -> Float[Array, "points outputs"] | float:
-        return 0.0 if self.slopes is None else jnp.dot(x, self.slopes[...], precision="highest")
-
-    def decode(self, representation: Representation) -> Distribution:
-        """The prediction of y less the trend."""
-        return self.likelihood.from_raw(self.decoder(representation), self.config.min_std)
-
-    def adapt_task(
-        self,
-        context: Context,
-        num_iters: int,
-        history: bool,
-        key: PRNGKeyArray | None,
-        warm_start: Array | None = None,
-    ) -> tuple[PyTree, Array]:
-        context = context._replace(y=self.likelihood.link(context.y) - self.trend(context.x))
-        return self.encoder.adapt_task(
-            context, num_iters, history, key, self.decode, warm_start=warm_start
+    def prepare(self, context: Context, key: PRNGKeyArray | None) -> tuple[Memory, Callable]:
+        trend = self._trend(context.x)
+        return self.encoder.prepare(
+            context._replace(y=self.likelihood.link(context.y) - trend),
+            key,
+            decode=lambda r: self._decode(r, 0.0, None),
+            losses=lambda r: self._decode(r, trend, None).loss(context.y),
         )
 
     def predict_task(
-        self, memory: PyTree, adapted: Array, x: Array, key: PRNGKeyArray | None
+        self, memory: Memory, adapted: Array, x: Array, key: PRNGKeyArray | None
     ) -> Distribution:
-        raw = self.decoder(self.encoder.representation(memory, adapted, x, key))
-        raw = raw.at[:, : raw.shape[-1] // self.likelihood.num_raw].add(self.trend(x))
+        encoder_key, decoder_key = split_key(key, 2)
+        r = self.encoder.representation(memory, adapted, x, encoder_key)
+        return self._decode(r, self._trend(x), decoder_key)
+
+    def _trend(self, x: Float[Array, "points inputs"]) -> Float[Array, "points outputs"] | float:
+        """The linear trend that all tasks share. The encoder adapts to what it leaves."""
+        return 0.0 if self.slopes is None else jnp.dot(x, self.slopes[...], precision="highest")
+
+    def _decode(
+        self, r: Representation, trend: Array | float, key: PRNGKeyArray | None
+    ) -> Distribution:
+        raw, outputs = at_least_float32(self.decoder(r, key)), self.output_width
+        if raw.shape[1:] != (wanted := self.likelihood.num_raw * outputs,):
+            raise MetaFunError(f"the decoder gave {raw.shape}, and not (points, {wanted})")
+        raw = jnp.concatenate([raw[:, :outputs] + trend, raw[:, outputs:]], -1)
         return self.likelihood.from_raw(raw, self.config.min_std)
-
-    def task_loss(self, episode: Episode, key: PRNGKeyArray | None) -> Float[Array, ""]:
-        adapt_key, predict_key = split_key(key, 2)
-        warm_key, iteration_key = split_key(episode.batch_key, 2)
-        memory, adapted = self.adapt_task(
-            episode.context,
-            self.num_iters,
-            self.config.anytime,
-            adapt_key,
-            None if episode.starts_cold else self._warm_start(warm_key),
-        )
-        sets = [(episode.x_target, episode.y_target, episode.target_mask)]
-        if self.config.context_loss:
-            sets.append((episode.x_context, episode.y_context, episode.context_mask))
-        # One pass decodes both sets; each point's weight makes the sum of the two means.
-        weighted = [(x, y, mask / jnp.maximum(mask.sum(), 1)) for x, y, mask in sets]
-        x, y, weights = map(jnp.concatenate, zip(*weighted, strict=True))
-        if episode.max_points is not None and episode.max_points < len(x):  # Skip the padding.
-            weights, real = jax.lax.top_k(weights, int(episode.max_points))
-            x, y = x[real], y[real]
-
-        def loss(total: Array) -> Array:
-            return jnp.sum(weights * self.predict_task(memory, total, x, predict_key).loss(y))
-
-        return self.iterations_loss(adapted, loss, iteration_key)
-
-    def starts_warm(self, key: PRNGKeyArray) -> Array | None:
-        warm_key, _ = split_key(split_loss_key(key)[1], 2)
-        count = self._warm_start(warm_key)
-        return None if count is None else count > 0
-
-    def _warm_start(self, key: PRNGKeyArray | None) -> Array | None:
-        """Mostly 0; in a `warm_starts` share of the steps, uniform on 1..2T."""
-        share = self.config.warm_starts
-        if key is None or not share or not self.config.anytime:
-            return None
-        draw = jax.random.uniform(key) / share
-        return jnp.where(draw < 1, 1 + (2 * self.num_iters * draw).astype(int), 0)

@@ -22,12 +22,7 @@ class Structure:
             for name, array in weights_of(model).items()
         }
         self.trainable = tuple(_named(nnx.state(model, nnx.Param)))
-        # A parameter may ask for weight decay of its own: nnx.Param(value, decay=rate).
-        self.decays = {
-            ".".join(map(str, path)): rate
-            for path, variable in nnx.to_flat_state(state)
-            if (rate := variable.get_metadata().get("decay"))
-        }
+        self.decays = own_decays(model)
 
     def __call__(self, weights: Mapping[str, ArrayLike | jax.ShapeDtypeStruct]) -> Model:
         return nnx.merge(
@@ -39,9 +34,18 @@ def weights_of(model: Model) -> Variables:
     return _named(nnx.state(model))
 
 
-def _named(state: nnx.State) -> Variables:
-    leaves = jax.tree.leaves_with_path(state)
+def own_decays(model: nnx.Module) -> dict[str, float]:
+    """The weight decay that single parameters ask for, as in nnx.Param(value, decay=rate)."""
     return {
-        jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value"): leaf
-        for path, leaf in leaves
+        ".".join(map(str, path)): rate
+        for path, variable in nnx.to_flat_state(nnx.state(model))
+        if (rate := variable.get_metadata().get("decay"))
     }
+
+
+def name_of(path: jax.tree_util.KeyPath) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value")
+
+
+def _named(state: nnx.State) -> Variables:
+    return {name_of(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}

@@ -1,39 +1,100 @@
 """Models that put a step of their own around another."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
-from metafun_jax.core import Context, Distribution, Prediction, zero_padding
+from metafun_jax.core import Context, Prediction
 from metafun_jax.core.episode import Episode
 from metafun_jax.core.scaling import Scaling
+from metafun_jax.layers.learner import map_tasks
 from metafun_jax.layers.metric import Statistic
-from metafun_jax.layers.mlp import split_key
-from metafun_jax.models.base import Model
+from metafun_jax.models.base import Front, Model
 
 _MOST_ROUNDING = 0.01  # Of a column's spread.
 
 
 class Wrapper(Model):
-    """Leaves the number of iterations, warm starts and the penalty to the model inside."""
+    """Leaves the iterations, the likelihood, the objective and the penalty to the model inside."""
 
     def __init__(self, inner: Model):
-        self.inner = inner
-        self.num_iters = inner.num_iters
-
-    @property
-    def likelihood(self) -> type[Distribution] | None:  # type: ignore[override]
-        return self.inner.likelihood
-
-    def starts_warm(self, key: PRNGKeyArray) -> Array | None:
-        return self.inner.starts_warm(key)
+        self.inner, self.num_iters = inner, inner.num_iters
+        self.likelihood, self.objective = inner.likelihood, inner.objective
+        self.input_width, self.output_width = inner.input_width, inner.output_width
 
     def penalty(self) -> Float[Array, ""] | float:
         return self.inner.penalty()
 
 
-class Scaled(Wrapper):
+def own_key(key: PRNGKeyArray | None) -> PRNGKeyArray | None:
+    """A wrapper's key. The model inside gets `key` itself, so a trainer can foresee its draws."""
+    return None if key is None else jax.random.fold_in(key, 2**31 - 1)
+
+
+class Units(NamedTuple):
+    """The scalings of one task's inputs and outputs. None leaves them as they are."""
+
+    x: Scaling | None = None
+    y: Scaling | None = None
+
+
+class TransformMemory(NamedTuple):
+    inner: PyTree
+    units: Units
+    has_context: Bool[Array, ""]
+
+
+class Transform(Wrapper):
+    """Shows the model inside each task in other terms, and translates its prediction back.
+
+    A subclass writes `measure`, `features` or both. Predicting and training then agree.
+    """
+
+    def measure(self, context: Context) -> tuple[Context, Units]:
+        """Returns the part of the context to show, and the units to show the task in."""
+        return context, Units()
+
+    def features(self, x: Array, key: PRNGKeyArray | None) -> Array:
+        """Returns what stands for the inputs `x`, before the change of units."""
+        return x
+
+    def adapt_task(
+        self, context: Context, num_iters: int, history: bool, key: PRNGKeyArray | None
+    ) -> tuple[TransformMemory, PyTree]:
+        context, units = self.measure(context)
+        x = _scaled(self.features(context.x, own_key(key)), units.x)
+        context = context._replace(x=x, y=_scaled(context.y, units.y)).cleaned()
+        memory, adapted = self.inner.adapt_task(context, num_iters, history, key)
+        return TransformMemory(memory, units, context.mask.any()), adapted
+
+    def predict_task(
+        self, memory: TransformMemory, adapted: PyTree, x: Array, key: PRNGKeyArray | None
+    ) -> Prediction:
+        inner, units, _ = memory
+        x = _scaled(self.features(x, own_key(key)), units.x)
+        prediction = self.inner.predict_task(inner, adapted, x, key)
+        return prediction if units.y is None else units.y.restore(prediction)
+
+    def losses(self, episodes: Episode, key: PRNGKeyArray | None) -> Float[Array, "*batch"]:
+        def transform(episode: Episode, key: PRNGKeyArray | None) -> Episode:
+            (x, y, mask, _), units = self.measure(episode.context)
+            x = self.features(jnp.concatenate([x, episode.x_target]), key)
+            episode = episode._replace(
+                x_context=x[: len(y)], y_context=y, context_mask=mask, x_target=x[len(y) :]
+            )
+            return episode.scaled(*units).cleaned()
+
+        return self.inner.losses(map_tasks(transform, episodes.batch, episodes, own_key(key)), key)
+
+
+def _scaled(values: Array, scaling: Scaling | None) -> Array:
+    return values if scaling is None else scaling.apply(values)
+
+
+class Scaled(Transform):
     """Lets a model that was trained on standardised values work in the user's own units."""
 
     def __init__(self, inner: Model, x: Scaling | None, y: Scaling | None):
@@ -41,59 +102,35 @@ class Scaled(Wrapper):
         self.x_scaling = None if x is None else Statistic(jnp.array(x))
         self.y_scaling = None if y is None else Statistic(jnp.array(y))
 
-    def adapt_task(
-        self, context: Context, num_iters: int, history: bool, key: PRNGKeyArray | None
-    ) -> tuple[PyTree, PyTree]:
-        x = zero_padding(_scale(self.x_scaling, context.x), context.mask)
-        y = zero_padding(_scale(self.y_scaling, context.y), context.mask)
-        return self.inner.adapt_task(context._replace(x=x, y=y), num_iters, history, key)
-
-    def predict_task(
-        self, memory: PyTree, adapted: PyTree, x: Array, key: PRNGKeyArray | None
-    ) -> Prediction:
-        prediction = self.inner.predict_task(memory, adapted, _scale(self.x_scaling, x), key)
-        if self.y_scaling is None:
-            return prediction
-        return Scaling(*self.y_scaling[...]).restore(prediction)
-
-    def task_loss(self, episode: Episode, key: PRNGKeyArray | None) -> Float[Array, ""]:
+    def measure(self, context: Context) -> tuple[Context, Units]:
         x, y = (s if s is None else Scaling(*s[...]) for s in (self.x_scaling, self.y_scaling))
-        return self.inner.task_loss(episode.scaled(x, y).cleaned(), key)
+        return context._replace(y=_unless_blurred(context.y, self.y_scaling)), Units(x, y)
+
+    def features(self, x: Array, key: PRNGKeyArray | None) -> Array:
+        return _unless_blurred(x, self.x_scaling)
 
 
-def _scale(scaling: Statistic | None, values: Array) -> Array:
+def _unless_blurred(values: Array, scaling: Statistic | None) -> Array:
     """A value so far from 0 that float32 has blurred it becomes NaN, and not a wrong answer."""
     if scaling is None:
         return values
-    shift, scale = scaling[...]
-    blurred = jnp.abs(values) * jnp.finfo(scale.dtype).eps / 2 > _MOST_ROUNDING * scale[None]
-    return jnp.where(blurred, jnp.nan, Scaling(shift, scale).apply(values))
+    scale = scaling[1][None]
+    blurred = jnp.abs(values) * jnp.finfo(scale.dtype).eps / 2 > _MOST_ROUNDING * scale
+    return jnp.where(blurred, jnp.nan, values)
 
 
-class WithBackbone(Wrapper):
+class WithBackbone(Transform):
     """A model on the features of a backbone, `(x, key) -> features`, trained end to end."""
 
-    def __init__(self, backbone: Callable[[Array, PRNGKeyArray | None], Array], inner: Model):
+    def __init__(self, backbone: Callable[..., Array], inner: Model):
         super().__init__(inner)
-        self.backbone = backbone
+        self.backbone, self.input_width = backbone, None
 
-    def adapt_task(
-        self, context: Context, num_iters: int, history: bool, key: PRNGKeyArray | None
-    ) -> tuple[PyTree, PyTree]:
-        backbone_key, key = split_key(key, 2)
-        x = zero_padding(self.backbone(context.x, backbone_key), context.mask)
-        return self.inner.adapt_task(context._replace(x=x), num_iters, history, key)
+    def features(self, x: Array, key: PRNGKeyArray | None) -> Array:
+        return self.backbone(x, key)
 
-    def predict_task(
-        self, memory: PyTree, adapted: PyTree, x: Array, key: PRNGKeyArray | None
-    ) -> Prediction:
-        backbone_key, key = split_key(key, 2)
-        return self.inner.predict_task(memory, adapted, self.backbone(x, backbone_key), key)
-
-    def task_loss(self, episode: Episode, key: PRNGKeyArray | None) -> Float[Array, ""]:
-        backbone_key, key = split_key(key, 2)
-        x = self.backbone(jnp.concatenate([episode.x_context, episode.x_target]), backbone_key)
-        context, target = jnp.split(x, [len(episode.x_context)])
-        return self.inner.task_loss(
-            episode._replace(x_context=context, x_target=target).cleaned(), key
-        )
+    def split_front(self) -> tuple[Front, Model]:
+        if not getattr(self.backbone, "reads_each_alone", False):
+            return [], self
+        later, rest = self.inner.split_front()
+        return [self.backbone, *later], rest

@@ -5,11 +5,12 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 import optax
+from flax import nnx
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
 from metafun_jax.config import TrainingConfig
-from metafun_jax.models.structure import Variables
+from metafun_jax.models.structure import Variables, name_of, own_decays
 from metafun_jax.training.muon import scale_by_muon
 
 _WARMUP = {"cosine": 0.05, "linear": 0.03}  # Shares of a cycle.
@@ -43,20 +44,31 @@ def make_optimizer(
     def clip(updates: Variables, _: Variables) -> Variables:
         return optax.tree.scale(jnp.minimum(config.clip_norm / global_norm(updates), 1), updates)
 
-    def decay(updates: Variables, params: Variables) -> Variables:
-        rates = {
-            n: decays.get(n, 0) + config.weight_decay * (p.ndim > 1) for n, p in params.items()
-        }
-        return updates | {
-            name: updates[name] + rate * params[name] for name, rate in rates.items() if rate
-        }
-
     return optax.chain(
         optax.stateless(clip) if config.clip_norm else optax.identity(),
         _muon() if config.optimizer == "muon" else optax.scale_by_adam(),
-        optax.stateless(decay),
+        _add_decay(decays, config.weight_decay),
         optax.scale_by_learning_rate(schedule(config, cycle_start)),
     )
+
+
+def add_input_decay(model: nnx.Module) -> optax.GradientTransformation:
+    """The `input_decay` of any regressor inside `model`, for an optax loop of your own.
+
+    Like `optax.add_decayed_weights`, it goes before the scaling by the learning rate.
+
+    Args:
+      model: the NNX module whose parameters the optimiser is given.
+    """
+    return _add_decay(own_decays(model), 0.0)
+
+
+def _add_decay(own: Mapping[str, float], of_matrices: float) -> optax.GradientTransformation:
+    def decayed(path: jax.tree_util.KeyPath, update: Array, param: Array) -> Array:
+        rate = own.get(name_of(path), 0) + of_matrices * (param.ndim > 1)
+        return update + rate * param if rate else update
+
+    return optax.stateless(lambda updates, params: jax.tree.map_with_path(decayed, updates, params))
 
 
 def global_norm(arrays: Variables) -> Float[Array, ""]:

@@ -1,5 +1,6 @@
 """The compiled training step: sample, differentiate, update."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator
@@ -11,9 +12,9 @@ import optax
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from metafun_jax.config import TrainingConfig
-from metafun_jax.core.episode import Episode, Size, is_image
+from metafun_jax.core.cpu import computed_once
+from metafun_jax.core.episode import Episode, is_image
 from metafun_jax.core.precision import careful_products
-from metafun_jax.core.products import computed_once
 from metafun_jax.data import sharding
 from metafun_jax.data.feed import Feed, batch_of, episode_keys, episode_shapes
 from metafun_jax.data.host import on_host
@@ -75,6 +76,7 @@ class Stepper:
         images = is_image(episode_shapes(sampler).x_context.shape[2:])
         platform = sharding.platform()
         self.fused = not (self.feed.on_host or platform == "gpu" or (images and platform == "cpu"))
+        # A GPU runs a warm start at its greatest length, so other steps get a shorter program.
         self._splits_warm_steps = platform == "gpu"
         compiled = functools.partial(
             jax.jit,
@@ -83,7 +85,7 @@ class Stepper:
             compiler_options=GPU_OPTIONS if platform == "gpu" else None,
         )
         self.one_step, self.many_steps = compiled(self._step), compiled(self._steps)
-        self.cold_step = compiled(functools.partial(self._step, starts_cold=Size(1)))
+        self.cold_step = compiled(functools.partial(self._step, cold=True))
 
     def start(self, weights: Variables) -> TrainState:
         params = {name: weights[name] for name in self.structure.trainable}
@@ -92,10 +94,10 @@ class Stepper:
         return TrainState(weights, average, self.optimizer.init(params), never, zero, never, zero)
 
     def inputs(self, steps: range) -> Iterator[Input]:
-        starts_warm = jax.jit(self._starts_warm)
+        warm_start = jax.jit(self._warm_start)
         for step, item in zip(steps, self.feed.inputs(steps), strict=True):
             with on_host():
-                warm = starts_warm(step) if self._splits_warm_steps else None
+                warm = warm_start(step) if self._splits_warm_steps else None
             yield Input(self.one_step if warm is None or warm else self.cold_step, item)
 
     def advance(self, state: TrainState, inputs: Iterator[Input], count: int) -> TrainState:
@@ -115,21 +117,22 @@ class Stepper:
     def _episode_keys(self, step: ArrayLike) -> PRNGKeyArray:
         return episode_keys(self._key(_EPISODE_STREAM, step), 0, self.batch_size)
 
-    def _starts_warm(self, step: ArrayLike) -> Array | None:
-        return self.structure(self.structure.shapes).starts_warm(self._key(_NOISE_STREAM, step))
+    def _warm_start(self, step: ArrayLike) -> Array | None:
+        model, key = self.structure(self.structure.shapes), self._key(_NOISE_STREAM, step)
+        return model.objective and model.objective.warm_start(model.num_iters, key)
 
     def _steps(self, state: TrainState, item: Sampler, count: Int[Array, ""]) -> TrainState:
         return jax.lax.fori_loop(0, count, lambda _, state: self._step(state, item), state)
 
     @careful_products()
-    def _step(
-        self, state: TrainState, item: Sampler | Episode, starts_cold: Size | None = None
-    ) -> TrainState:
-        episodes = batch_of(item, self._episode_keys(state.step))._replace(starts_cold=starts_cold)
+    def _step(self, state: TrainState, item: Sampler | Episode, cold: bool = False) -> TrainState:
+        episodes = batch_of(item, self._episode_keys(state.step))
         real = jnp.arange(self.batch_size) < self.config.batch_size
 
         def loss_of(params: Variables) -> Array:
             model = self.structure(state.weights | params)
+            if cold and model.objective:
+                model.set_attributes(objective=dataclasses.replace(model.objective, warm_starts=0))
             return model.loss(episodes, self._key(_NOISE_STREAM, state.step), real)
 
         params = {name: state.weights[name] for name in self.structure.trainable}

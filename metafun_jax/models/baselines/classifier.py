@@ -1,6 +1,5 @@
 """What the baseline classifiers share: their view of the inputs, and their loss."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
@@ -21,7 +20,7 @@ class FeatureClassifier(Model):
     """A classifier of `features`, which are `width` wide and about 1 long."""
 
     def __init__(self, x_dim: int, config: FeatureClassifierConfig):
-        self.config = config
+        self.config, self.input_width = config, x_dim
         self.width = x_dim if config.normalize else x_dim + 1
         self.centre = Statistic(jnp.zeros(x_dim))
         self.spread = Statistic(jnp.asarray(1.0 if config.normalize else x_dim**0.5, jnp.float32))
@@ -45,11 +44,10 @@ class FeatureClassifier(Model):
         self, context: Context, key: PRNGKeyArray | None
     ) -> tuple[Float[Array, "points width"], Float[Array, "points ways"], Bool[Array, " ways"]]:
         """A context's features and one-hot labels, both zero in the padding, and its class mask."""
-        x, y, mask, class_mask = context
+        x, _, mask, class_mask = context
         if class_mask is None:
             raise MetaFunError("a classifier's context needs a class_mask, or pass ways=")
-        one_hot = jax.nn.one_hot(y, class_mask.shape[0])
-        return zero_padding(self.features(x, key), mask), zero_padding(one_hot, mask), class_mask
+        return zero_padding(self.features(x, key), mask), context.one_hot(), class_mask
 
     def state_penalty(self, state: State) -> Float[Array, ""] | float:
         """The part of an episode's loss that depends on the adaptation alone."""

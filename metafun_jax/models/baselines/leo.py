@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from metafun_jax.config.baselines import LEOConfig
 from metafun_jax.core import Categorical, Context, masked_mean
 from metafun_jax.core.context import class_means
-from metafun_jax.core.losses import orthogonality_penalty
+from metafun_jax.core.penalties import orthogonality_penalty
 from metafun_jax.errors import MetaFunError
 from metafun_jax.layers import State
 from metafun_jax.layers.mlp import MLP, dense, split_key

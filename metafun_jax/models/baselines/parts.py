@@ -8,7 +8,7 @@ from flax import nnx
 from jaxtyping import Array, Float, PyTree
 
 from metafun_jax.core import unroll
-from metafun_jax.layers.mlp import MLP, Dense
+from metafun_jax.layers.mlp import MLP
 
 
 def descend(
@@ -33,10 +33,10 @@ def input_mlp(in_dim: int, widths: Sequence[int], rngs: nnx.Rngs) -> MLP:
     With zero biases all would bend at the origin, and training is slow to move them apart.
     """
     mlp = MLP(in_dim, widths, activation=jax.nn.silu, rngs=rngs)
-    mlp.layers[0] = Dense(in_dim, widths[0], bias_init=nnx.initializers.normal(1.0), rngs=rngs)
+    mlp.layers[0] = nnx.Linear(in_dim, widths[0], bias_init=nnx.initializers.normal(1.0), rngs=rngs)
     return mlp
 
 
-def identity_layer(width: int, rngs: nnx.Rngs) -> Dense:
+def identity_layer(width: int, rngs: nnx.Rngs) -> nnx.Linear:
     """A linear embedding that starts by keeping the features, which are already good."""
-    return Dense(width, width, kernel_init=lambda *_: jnp.eye(width), rngs=rngs)
+    return nnx.Linear(width, width, kernel_init=lambda *_: jnp.eye(width), rngs=rngs)

@@ -1,18 +1,39 @@
-"""Conv-4's convolution and pooling, with gradients that XLA runs fast on a CPU."""
+"""All the help that XLA's CPU compiler gets. Other platforms get the plain operations."""
+
+import functools
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from metafun_jax.core.precision import chosen_precision
 
 Images = Float[Array, "images height width channels"]
-Kernel = Float[Array, "9*channels filters"]
+Kernel = Float[Array, "rows filters"]  # It has a row for each channel of 3x3 pixels.
 
 
-def convolve(x: Images, kernel: Kernel) -> Images:
-    """A 3x3 convolution with zero padding, less the odd row and column that pooling would drop."""
-    return jax.lax.platform_dependent(x, kernel, cpu=_convolve_on_cpu, default=_plain_convolve)
+def computed_once(tree: PyTree) -> PyTree:
+    """Stops the CPU compiler from working these arrays out again inside each of their uses."""
+    return jax.lax.platform_dependent(tree, cpu=jax.lax.optimization_barrier, default=lambda x: x)
+
+
+def convolve_and_pool(x: Images, kernel: Kernel) -> Float[Array, "images rows columns filters"]:
+    """A 3x3 convolution with zero padding, then 2x2 max-pooling."""
+    return jax.lax.platform_dependent(
+        cpu=lambda: _max_pool(_convolve_on_cpu(x, kernel)),
+        default=lambda: functools.reduce(_larger, _corners(_plain_convolve(x, kernel))),
+    )
+
+
+def _larger(first: Array, second: Array) -> Array:
+    """Of equal values, the first gets the whole gradient."""
+    return jnp.where(second > first, second, first)
+
+
+def _corners(x: Images) -> list[Array]:
+    n, height, width, channels = x.shape
+    windows = x.reshape(n, height // 2, 2, width // 2, 2, channels)
+    return [windows[:, :, i, :, j] for i in range(2) for j in range(2)]
 
 
 def _convolve_on_cpu(x: Images, kernel: Kernel) -> Images:
@@ -32,6 +53,7 @@ def _shifts(x: Array, axis: int, size: int, channel_axis: int = -1) -> Array:
 
 
 def _plain_convolve(x: Images, kernel: Kernel) -> Images:
+    """It leaves out an odd last row or column, which pooling would drop."""
     _, height, width, channels = x.shape
     return jax.lax.conv_general_dilated(
         x,
@@ -50,7 +72,7 @@ def _convolve_backward(inputs: tuple[Images, Kernel], gradient: Images) -> tuple
 
 
 def _kernel_gradient(x: Images, gradient: Images) -> Kernel:
-    """One matrix product, where the derived gradient transposes both arrays and convolves them."""
+    """Takes one product, where the derived gradient transposes both arrays and convolves them."""
     channels, (_, height, width, filters) = x.shape[-1], gradient.shape
     if channels <= 4:
         planes = _shifts(_shifts(jnp.moveaxis(x, -1, 0), 3, width, 0), 2, height, 0)
@@ -66,27 +88,20 @@ _convolve = jax.custom_vjp(_plain_convolve)
 _convolve.defvjp(lambda *inputs: (_plain_convolve(*inputs), inputs), _convolve_backward)
 
 
-@jax.custom_vjp
-def max_pool(x: Images) -> Images:
-    """2x2 max-pooling of even sides. The gradient goes to the first of equal values."""
-    return _pool_forward(x)[0]
-
-
 def _pool_forward(x: Array) -> tuple[Array, Array]:
-    n, height, width, channels = x.shape
-    windows = x.reshape(n, height // 2, 2, width // 2, 2, channels)
-    a, b, c, d = (windows[:, :, i, :, j] for i in range(2) for j in range(2))
+    a, b, c, d = _corners(x)
     top = jnp.maximum(jnp.maximum(a, b), jnp.maximum(c, d))
     winner = jnp.where(a == top, 0, jnp.where(b == top, 1, jnp.where(c == top, 2, 3)))
     return top, winner.astype(jnp.int8)
 
 
 def _pool_backward(winner: Array, gradient: Array) -> tuple[Array]:
-    """One pass over the large array, where the derived gradient takes several."""
+    """Makes one pass over the large array, where the derived gradient makes several."""
     n, height, width, channels = gradient.shape
     won = winner[:, :, None, :, None] == jnp.arange(4, dtype=jnp.int8).reshape(1, 1, 2, 1, 2, 1)
     spread = jnp.where(won, gradient[:, :, None, :, None], 0)
     return (spread.reshape(n, 2 * height, 2 * width, channels),)
 
 
-max_pool.defvjp(_pool_forward, _pool_backward)
+_max_pool = jax.custom_vjp(lambda x: _pool_forward(x)[0])
+_max_pool.defvjp(_pool_forward, _pool_backward)
