@@ -26,8 +26,8 @@ if __name__ == "__main__":
 
 from metafun_jax.cli.compare import read_entries
 from metafun_jax.cli.main import plain_errors
-from metafun_jax.config.options import Options, option
-from metafun_jax.config.resolve import TRAIN_OPTIONS, select
+from metafun_jax.config.options import Options, option, select
+from metafun_jax.config.resolve import TRAIN_OPTIONS
 from metafun_jax.config.studies import CompareConfig, SearchConfig, StudyConfig
 from metafun_jax.console import say
 from metafun_jax.errors import MetaFunError

@@ -9,8 +9,8 @@ import numpy as np
 from flax import nnx
 
 from metafun_jax import ClassifierConfig, MetaFunClassifier, MetaFunRegressor, RegressorConfig
+from metafun_jax.config.options import select
 from metafun_jax.config.presets import PRESETS
-from metafun_jax.config.resolve import select
 from metafun_jax.models.structure import Structure
 from metafun_jax.runs import checkpoints
 

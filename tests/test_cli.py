@@ -1,15 +1,18 @@
 """Flags, flag files and one-line errors."""
 
+import typing
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
-from helpers import blobs
+from helpers import blobs, start, structure
 
 from metafun_jax import MetaFunError, configure
 from metafun_jax.cli import flags, main, train
 from metafun_jax.config import Range
+from metafun_jax.config.models import MODELS
+from metafun_jax.config.options import idle, option_types
 
 EXPERIMENTS = Path(__file__).parents[1] / "experiments"
 
@@ -41,8 +44,15 @@ def test_every_flag_file_resolves(features, path):
     data = "gp:rbf" if path.parent.name == "regressor" else data
     given = flags.parse(train.OPTIONS, [f"--data={data}", f"--flagfile={path}"])
     resolved = configure(workdir="run", **given).options()
-    assert resolved["steps"] == int(given.get("steps", resolved["steps"]))
-    assert given.keys() - {"preset"} <= resolved.keys()
+    lines = [line for line in path.read_text().splitlines() if line.startswith("--")]
+    assert lines
+    for line in lines:
+        name, _, text = line[2:].partition("=")
+        if not text:
+            assert resolved[name.removeprefix("no")] == (not name.startswith("no"))
+        elif name != "preset":
+            value = resolved[name]
+            assert value == float(text) if isinstance(value, float) else str(value) == text
 
 
 @pytest.mark.parametrize("command", main.COMMANDS)
@@ -51,6 +61,39 @@ def test_help(cli, command):
     assert code == 0 and out.startswith(f"usage: metafun {command}")
     assert max(map(len, out.splitlines())) <= 100
     assert command in cli("--help")[1]
+
+
+@pytest.mark.parametrize(
+    "arguments, shown",
+    [
+        ("", "--optimizer=muon --schedule=linear --steps=12000 --hidden_dim=64 --ways --svm_c"),
+        ("--data=gp:rbf --model=anp", "--steps=14000 --learning_rate=0.001 --heads=4 --num_iters"),
+        ("--data=features.npz", "--optimizer=adam --steps=1000 --hidden_dim=16 --ways=5 --loss"),
+        ("--preset=paper --steps=7", "--schedule=constant --steps=7 --loss=mse --min_std"),
+        ("--data=gs://bucket/a.npz", "--steps=1000"),
+    ],
+)
+def test_help_shows_what_the_run_would_get(features, cli, monkeypatch, arguments, shown):
+    monkeypatch.setattr("metafun_jax.files._in_bucket", lambda url: pytest.fail(f"asked {url}"))
+    code, out, _ = cli("train", *arguments.split(), "--help")
+    listed = [line.split()[0] for line in out.splitlines() if line.startswith("  --")]
+    assert code == 0 and set(shown.split()) <= set(listed)
+    assert sum(flag.startswith("--steps") for flag in listed) == 1
+
+
+def test_help_is_given_beside_a_mistake(cli):
+    code, out, _ = cli("train", "--data=absent.csv", "--help")
+    assert code == 0 and "absent.csv does not exist" in out and "--steps=12000" in out
+
+
+@pytest.mark.slow
+def test_help_imports_no_jax():
+    script = "from metafun_jax.cli.main import main; import sys; main(); print(*sys.modules)"
+    out, err = start(
+        "train", "--data=omniglot", "--model=leo", "--help", script=script
+    ).communicate()
+    assert "--latent_dim=64" in out, err
+    assert not {"jax", "numpy", "pandas"} & set(out.splitlines()[-1].split())
 
 
 @pytest.mark.parametrize(
@@ -81,6 +124,15 @@ def test_help(cli, command):
         (
             "train --workdir=run --data=features.npz --train_on_val --patience=2",
             "--patience has no",
+        ),
+        ("train --workdir=run --train_on_val --eval_episodes=9", "--eval_episodes has no effect"),
+        (
+            "train --workdir=run --update=gradient --decoder=none --hidden_dim=9",
+            "--hidden_dim has no effect",
+        ),
+        (
+            "train --workdir=run --data=features.npz --update=gradient --num_layers=3",
+            "--num_layers has no effect",
         ),
         ("train --workdir=run --decoder=none --repr_dim=16", "--repr_dim has no effect"),
         ("train --workdir=run --preset=paper --input_decay=3", "--input_decay has no effect"),
@@ -113,3 +165,24 @@ def test_python_options_are_checked_as_flags_are():
     with pytest.raises(MetaFunError, match="not a whole number"):
         configure(workdir="run", steps=2.5)
     assert configure(workdir="run", shots=(2, 4), steps=np.int64(3)).data.shots == Range(2, 4)
+
+
+@pytest.mark.parametrize("task", ["regression", "classification"])
+def test_a_size_is_idle_just_where_it_changes_no_weight(task, monkeypatch):
+    group = MODELS["metafun"][task].config
+    sizes = {"hidden_dim": 6, "num_layers": 2}
+    plain = sizes | {"update": "gradient", "decoder": "none", "pooling": "se_kernel"}
+    plain |= {"initial": "zero"}
+    parts = [
+        plain | {name: choice}
+        for name in ("update", "decoder", "pooling", "initial")
+        for choice in typing.get_args(option_types(group)[name])
+    ]
+    cases = [(each, name, name in idle([group], each)) for each in parts for name in sizes]
+    monkeypatch.setattr("metafun_jax.config.options.idle", lambda *_: {})  # Lets any size through.
+    for options, name, is_idle in cases:
+        one, other = (
+            structure(task, 3, 1, paper=False, **each).shapes
+            for each in (options, options | {name: 4})
+        )
+        assert (one == other) == is_idle, (name, options)

@@ -5,7 +5,8 @@ from typing import Any
 
 from metafun_jax.cli import flags, own_code
 from metafun_jax.config.models import MODELS
-from metafun_jax.config.resolve import TRAIN_OPTIONS, select
+from metafun_jax.config.options import select
+from metafun_jax.config.resolve import TRAIN_OPTIONS
 from metafun_jax.config.studies import CompareConfig
 from metafun_jax.errors import MetaFunError
 from metafun_jax.files import local_path

@@ -9,8 +9,7 @@ from metafun_jax.cli import own_code
 from metafun_jax.cli.flags import require
 from metafun_jax.cli.runtime import Cluster
 from metafun_jax.config import EvalConfig
-from metafun_jax.config.options import Options, option
-from metafun_jax.config.resolve import select
+from metafun_jax.config.options import Options, option, select
 
 _METRICS = ("accuracy", "log_loss", "brier", "mse", "rmse", "log_likelihood", "coverage_90")
 

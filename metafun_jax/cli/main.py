@@ -24,7 +24,7 @@ _LESS_MEMORY = {
 _HELP = {"--help", "-h", "--helpfull", "--helpshort"}
 _FLAG_NOTES = """\
 --flagfile=FILE reads flags from a file, one a line. A later flag overrides an earlier one.
-Turn a true/false flag off with --noNAME. Defaults can vary with the data and the model."""
+Turn a true/false flag off with --noNAME."""
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -57,7 +57,7 @@ def _dispatch(arguments: Sequence[str]) -> None:
     elif _HELP.intersection(rest):
         command = _command(name)
         print(f"usage: metafun {name} [--flag=value ...]\n\n{command.__doc__}\n\n{_FLAG_NOTES}")
-        print(flags.describe(command.OPTIONS))
+        print(flags.describe(command.OPTIONS, [each for each in rest if each not in _HELP]))
     else:
         options = flags.parse(_command(name).OPTIONS, rest)
         runtime.prepare()

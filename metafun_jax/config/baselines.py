@@ -1,30 +1,20 @@
 """Options of the baselines. Their defaults were chosen on validation episodes."""
 
 import dataclasses
+import functools
 from typing import Any
 
-from metafun_jax.config.metafun import ModelConfig
+from metafun_jax.config.metafun import ModelConfig, depth, fraction, std_floor, width
 from metafun_jax.config.options import option
 from metafun_jax.config.sources import Source
 from metafun_jax.errors import MetaFunError
 
 _EMBEDDINGS = ("features", "custom")  # The kinds of source whose inputs are taken for embeddings.
 
-
-def _inner_steps(default: int) -> Any:
-    return option(default, "Inner steps.", at_least=1, below=100_001)
-
-
-def _step_size(default: float) -> Any:
-    return option(default, "Initial value of the learned inner step sizes.", above=0)
-
-
-def _width(default: int) -> Any:
-    return option(default, "Hidden width H.", at_least=1, below=16_385)
-
-
-def _depth(default: int) -> Any:
-    return option(default, "Hidden layers L of each MLP.", at_least=1, below=65)
+_inner_steps = functools.partial(option, help="Inner steps.", at_least=1, below=100_001)
+_step_size = functools.partial(
+    option, help="Initial value of the learned inner step sizes.", above=0
+)
 
 
 def _optimizer(name: str, learning_rate: float) -> dict[str, Any]:
@@ -49,8 +39,8 @@ class MAMLRegressorConfig(ModelConfig):
 
     num_iters: int = _inner_steps(5)
     step_size: float = _step_size(0.01)
-    hidden_dim: int = _width(40)
-    num_layers: int = _depth(3)
+    hidden_dim: int = width(40)
+    num_layers: int = depth(3)
 
     @classmethod
     def defaults(cls, source: Source) -> dict[str, Any]:
@@ -61,9 +51,9 @@ class MAMLRegressorConfig(ModelConfig):
 class CNPConfig(ModelConfig):
     """Conditional neural process (--model=cnp)."""
 
-    hidden_dim: int = _width(128)
-    num_layers: int = _depth(3)
-    min_std: float = option(0.002, "Floor of the predicted std, in scaled units.", above=0, below=1)
+    hidden_dim: int = width(128)
+    num_layers: int = depth(3)
+    min_std: float = std_floor(0.002)
 
     @classmethod
     def defaults(cls, source: Source) -> dict[str, Any]:
@@ -74,8 +64,8 @@ class CNPConfig(ModelConfig):
 class ANPConfig(CNPConfig):
     """Attentive neural process (--model=anp)."""
 
-    hidden_dim: int = _width(64)
-    num_layers: int = _depth(2)
+    hidden_dim: int = width(64)
+    num_layers: int = depth(2)
     heads: int = option(4, "Attention heads. They share --hidden_dim.", at_least=1, below=257)
     self_attention_layers: int = option(
         2, "Layers of self-attention over the context.", at_least=0, below=65
@@ -98,8 +88,8 @@ class FeatureClassifierConfig(ModelConfig):
     """What the baseline classifiers share."""
 
     normalize: bool = option(True, "Scale each input to length 1, as suits embeddings.")
-    dropout: float = option(0.1, "Dropout rate of the inputs.", at_least=0, below=1)
-    label_smoothing: float = option(0.1, "Label smoothing.", at_least=0, below=1)
+    dropout: float = fraction(0.1, "Dropout rate of the inputs.")
+    label_smoothing: float = fraction(0.1, "Label smoothing.")
 
     @classmethod
     def defaults(cls, source: Source) -> dict[str, Any]:
@@ -121,7 +111,7 @@ class MAMLClassifierConfig(FeatureClassifierConfig):
 
     @classmethod
     def defaults(cls, source: Source) -> dict[str, Any]:
-        # Few or uncentred features curve the loss more, so their steps are shorter.
+        # With few features, or uncentred ones, the loss curves more and needs shorter steps.
         own = {"dropout": 0.0} if source.kind in _EMBEDDINGS else {"step_size": 3.0}
         return super().defaults(source) | own
 

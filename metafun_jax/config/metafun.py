@@ -1,28 +1,36 @@
 """Options of the MetaFun regressor and classifier."""
 
 import dataclasses
+import functools
 from typing import Any, Literal
 
-from metafun_jax.config.options import Options, option, why_idle
+from metafun_jax.config.options import Options, option
 from metafun_jax.config.sources import Source
 from metafun_jax.errors import MetaFunError
 
-_WIDEST = 16_385
 _LINEAR_WEIGHTS = {"decoder": ("linear_weights",)}
 _PARAMETRIC = {"initial": ("parametric",)}
 _DECODED = {"decoder": ("residual", "conditioned", "hypernetwork")}
+_EMBEDDED = {"pooling": ("attention", "deep_kernel")}
+# The parts of each model that hold an MLP.
+_REGRESSOR_MLPS = [{"update": ("residual", "neural")}, _DECODED, _PARAMETRIC]
+_CLASSIFIER_MLPS = [{"update": ("descent", "neural")}, _PARAMETRIC]
+
+# Options that several models have, each with its own default.
+channels = functools.partial(
+    option, help="Channels R of the representation.", at_least=1, below=16_385
+)
+width = functools.partial(option, help="Hidden width H.", at_least=1, below=16_385)
+depth = functools.partial(option, help="Hidden layers L of each MLP.", at_least=1, below=65)
+fraction = functools.partial(option, at_least=0, below=1)
+std_floor = functools.partial(
+    option, help="Floor of the predicted std, in scaled units.", above=0, below=1
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class ModelConfig(Options):
-    """The options of one model for one task. One that the model would ignore is refused."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for field in dataclasses.fields(self):
-            moved = getattr(self, field.name) != field.default
-            if moved and (reason := why_idle(field, vars(self))):
-                raise MetaFunError(f"--{field.name} {reason}; remove it")
+    """The options of one model for one task."""
 
     @classmethod
     def defaults(cls, source: Source) -> dict[str, Any]:
@@ -35,19 +43,15 @@ class MetaFunConfig(ModelConfig):
     """What the regressor and the classifier share."""
 
     num_iters: int = option(6, "Iterations T.", at_least=1, below=100_001)
-    repr_dim: int = option(64, "Channels R of the representation.", at_least=1, below=_WIDEST)
-    hidden_dim: int = option(64, "Hidden width H.", at_least=1, below=_WIDEST)
-    num_layers: int = option(2, "Hidden layers L of each MLP.", at_least=1, below=65)
+    repr_dim: int = channels(64)
+    hidden_dim: int = width(64)
+    num_layers: int = depth(2)
     initial: Literal["zero", "constant", "parametric"] = option("zero", "Initial representation.")
     pooling: Literal["multiscale", "attention", "deep_kernel", "se_kernel"] = option(
         "multiscale", "Functional pooling."
     )
     embedding_layers: int = option(
-        1,
-        "Layers of the pooling's embedding.",
-        at_least=1,
-        below=65,
-        needs={"pooling": ("attention", "deep_kernel")},
+        1, "Layers of the pooling's embedding.", at_least=1, below=65, needs=_EMBEDDED
     )
     step_size: float = option(1.0, "Initial value of the learned step size alpha.", above=0)
     anytime: bool = option(True, "Put a loss on every iteration, not on the last alone.")
@@ -57,11 +61,18 @@ class MetaFunConfig(ModelConfig):
 
 @dataclasses.dataclass(frozen=True)
 class RegressorConfig(MetaFunConfig):
-    """MetaFun for regression."""
+    """MetaFun for regression.
 
-    repr_dim: int = option(
-        64, "Channels R of the representation.", at_least=1, below=_WIDEST, needs=_DECODED
-    )
+    Each field is a flag of `metafun train`, whose `--help` describes it. A value that is out of
+    range, or that the chosen parts would ignore, raises a `MetaFunError`.
+
+    >>> RegressorConfig(pooling="attention", embedding_layers=2).num_iters
+    6
+    """
+
+    repr_dim: int = channels(64, needs=_DECODED)
+    hidden_dim: int = width(64, needs=[*_REGRESSOR_MLPS, _EMBEDDED])
+    num_layers: int = depth(2, needs=_REGRESSOR_MLPS)
     update: Literal["residual", "neural", "gradient"] = option("residual", "Local update.")
     decoder: Literal["residual", "conditioned", "hypernetwork", "none"] = option(
         "residual", "Decoder."
@@ -73,11 +84,9 @@ class RegressorConfig(MetaFunConfig):
         needs={"pooling": ("multiscale",), **_DECODED},
     )
     damping: bool = option(True, "Keep only a learned share of earlier updates at each iteration.")
-    warm_starts: float = option(
+    warm_starts: float = fraction(
         0.15,
         "With --anytime, the share of steps that begin after extra iterations.",
-        at_least=0,
-        below=1,
         needs={"anytime": (True,)},
     )
     linear_trend: bool = option(
@@ -94,13 +103,7 @@ class RegressorConfig(MetaFunConfig):
         "The likelihood: student_t for outliers, bernoulli for 0 or 1, negative_binomial for "
         "counts. mse gives no uncertainty.",
     )
-    min_std: float = option(
-        0.002,
-        "Floor of the predicted std, in scaled units.",
-        above=0,
-        below=1,
-        needs={"loss": ("gaussian", "student_t")},
-    )
+    min_std: float = std_floor(0.002, needs={"loss": ("gaussian", "student_t")})
     context_loss: bool = option(False, "Add the loss on the context to that on the targets.")
 
     @classmethod
@@ -115,24 +118,24 @@ class RegressorConfig(MetaFunConfig):
 
 @dataclasses.dataclass(frozen=True)
 class ClassifierConfig(MetaFunConfig):
-    """MetaFun for classification."""
+    """MetaFun for classification.
 
-    repr_dim: int = option(
-        64, "Channels R of the representation.", at_least=1, below=_WIDEST, needs=_LINEAR_WEIGHTS
-    )
-    hidden_dim: int = option(16, "Hidden width H.", at_least=1, below=_WIDEST)
-    num_layers: int = option(1, "Hidden layers L of each MLP.", at_least=1, below=65)
+    Its fields are flags and are checked, as those of `RegressorConfig` are.
+
+    >>> ClassifierConfig(update="neural", decoder="linear_weights", dropout=0.1).hidden_dim
+    16
+    """
+
+    repr_dim: int = channels(64, needs=_LINEAR_WEIGHTS)
+    hidden_dim: int = width(16, needs=_CLASSIFIER_MLPS)
+    num_layers: int = depth(1, needs=_CLASSIFIER_MLPS)
     update: Literal["descent", "neural", "gradient"] = option("descent", "Local update.")
     decoder: Literal["scaled", "linear_weights", "none"] = option("scaled", "Decoder.")
     metric: bool = option(True, "Compare features under a learned metric, not just normalised.")
-    dropout: float = option(
-        0.0,
-        "Dropout rate of the inputs.",
-        at_least=0,
-        below=1,
-        needs=[_LINEAR_WEIGHTS, _PARAMETRIC],
+    dropout: float = fraction(
+        0.0, "Dropout rate of the inputs.", needs=[_LINEAR_WEIGHTS, _PARAMETRIC]
     )
-    label_smoothing: float = option(0.0, "Label smoothing.", at_least=0, below=1)
+    label_smoothing: float = fraction(0.0, "Label smoothing.")
     orthogonality_weight: float = option(
         0.0, "Penalty on correlation between the decoder's rows.", at_least=0, needs=_LINEAR_WEIGHTS
     )

@@ -1,6 +1,7 @@
 """Typed, documented dataclass fields. They check their own values and become the flags."""
 
 import dataclasses
+import functools
 import math
 import numbers
 import os
@@ -38,8 +39,12 @@ def option(
 ) -> Any:
     """A field of an `Options` dataclass.
 
-    `needs` maps other options (or the data's "task" and "source") to the values under which this
-    one has an effect. Changing it under any other is an error. Of a list, any one is enough.
+    Args:
+      default: the value that it has if no source, model or preset prefers another.
+      help: what `--help` says of it.
+      at_least, above, below: the limits of a number, or of each number in a list.
+      needs: maps other options, or the data's "task" and the kind of its "source", to the values
+        with which this one has an effect. If it is a list, any one of its maps is enough.
     """
     limits = {"at_least": at_least, "above": above, "below": below}
     conditions = [needs] if isinstance(needs, Mapping) else needs
@@ -48,40 +53,67 @@ def option(
     )
 
 
-def why_idle(field: dataclasses.Field, values: Mapping[str, Any]) -> str:
-    """Why an option has no effect beside these `values` of the others, or "" if it has one."""
-    unmet = [
-        next(
-            ((name, values[name], ok) for name, ok in each.items() if values[name] not in ok), None
-        )
-        for each in field.metadata["needs"]
-    ]
-    if not all(unmet):
-        return ""
-    found, wanted = [], []
-    for name, value, allowed in filter(None, unmet):
-        flag = "data" if name in ("task", "source") else name
-        found.append(f"--{flag}={as_text(values.get(flag, value))}")
-        wanted.append(f"{name} {' or '.join(map(as_text, allowed))}")
-    return f"has no effect with {' and '.join(found)} (it needs {', or '.join(wanted)})"
-
-
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """Converts each field to its declared type, from text too, and checks its limits."""
+    """A group of options. It converts each from text, and refuses a value that is bad or idle."""
 
     def __post_init__(self) -> None:
-        for name, value in typed(type(self), vars(self)).items():
-            object.__setattr__(self, name, value)
+        vars(self).update(settle([type(self)], given=vars(self), inherited={}))
 
 
-def typed(group: type, options: Mapping[str, Any]) -> dict[str, Any]:
-    """A value for each field of `group`: that of `options`, converted, or else its default."""
-    kinds = option_types(group)
-    return {
-        field.name: _checked(field, kinds[field.name], options.get(field.name, field.default))
-        for field in dataclasses.fields(group)
-    }
+Groups = Sequence[type[Options]]
+
+
+def settle(
+    groups: Groups, given: Mapping[str, Any], inherited: Mapping[str, Any], **facts: str
+) -> dict[str, Any]:
+    """A checked value for each option of `groups`. This alone deals with options that are idle.
+
+    An idle option is one that has no effect beside the others. It is put back to its field's
+    default, unless the user has moved it, which is an error.
+
+    Args:
+      groups: the dataclasses whose options are wanted. Other names are ignored.
+      given: what the user chose.
+      inherited: the values under those, from a source, a model, a preset or a stored run.
+      **facts: the "task" and "source" of the data, where they are known.
+    """
+    values, unmoved = {}, {}
+    for group in groups:
+        kinds = option_types(group)
+        for field in dataclasses.fields(group):
+            name, check = field.name, functools.partial(_checked, field, kinds[field.name])
+            unmoved[name] = field.default, check(inherited.get(name, field.default))
+            values[name] = check(given[name]) if name in given else unmoved[name][1]
+    for name, reason in idle(groups, values | facts).items():
+        if values[name] not in unmoved[name]:
+            raise MetaFunError(f"--{name} {reason}; remove it")
+        values[name] = unmoved[name][0]
+    return values
+
+
+def select[Group: Options](group: type[Group], options: Mapping[str, Any]) -> Group:
+    """The dataclass `group`, from those of `options` that it has and that have an effect in it."""
+    return group(**settle([group], given={}, inherited=options))
+
+
+def idle(groups: Groups, values: Mapping[str, Any]) -> dict[str, str]:
+    """The options that have no effect beside these `values`, each with the reason."""
+    fields = (field for group in groups for field in dataclasses.fields(group))
+    return {f.name: reason for f in fields if (reason := _why_idle(f.metadata["needs"], values))}
+
+
+def _why_idle(needs: Sequence[Condition], values: Mapping[str, Any]) -> str:
+    found, wanted = [], []
+    for condition in needs:
+        # A value that is not known might be any, so it stands in no option's way.
+        unmet = [name for name, ok in condition.items() if values.get(name, ok[0]) not in ok]
+        if not unmet:
+            return ""
+        flag = "data" if unmet[0] in ("task", "source") else unmet[0]
+        found.append(f"--{flag}={as_text(values[flag])}")
+        wanted.append(f"{unmet[0]} {' or '.join(map(as_text, condition[unmet[0]]))}")
+    return f"has no effect with {' and '.join(found)} (it needs {', or '.join(wanted)})"
 
 
 def _checked(field: dataclasses.Field, kind: Any, value: Any) -> Any:
@@ -97,11 +129,9 @@ def _checked(field: dataclasses.Field, kind: Any, value: Any) -> Any:
 
 def option_types(options: type) -> dict[str, Any]:
     """Each field's type, without its `| None`."""
-    hints = typing.get_type_hints(options)
-    types = {field.name: hints[field.name] for field in dataclasses.fields(options)}
     return {
         name: typing.get_args(kind)[0] if type(None) in typing.get_args(kind) else kind
-        for name, kind in types.items()
+        for name, kind in typing.get_type_hints(options).items()
     }
 
 
@@ -148,11 +178,11 @@ def _convert(value: Any, kind: Any) -> Any:
 
 def _check_limits(name: str, value: Any, at_least: float, above: float, below: float) -> None:
     for number in value if isinstance(value, tuple) else (value,):
-        if not isinstance(number, numbers.Real):
+        if not isinstance(number, (int, float)):
             continue
         for holds, rule in (
-            (not number < at_least, f"at least {at_least}"),
-            (not number <= above, f"above {above}"),
+            (number >= at_least, f"at least {at_least}"),
+            (number > above, f"above {above}"),
             (number < below, f"below {below}"),
         ):
             if not holds:

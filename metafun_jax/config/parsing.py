@@ -7,11 +7,9 @@ from typing import Any
 
 from absl import flags
 
-from metafun_jax.config.options import Options, option_types
+from metafun_jax.config.options import Groups, option_types
 from metafun_jax.errors import MetaFunError
 from metafun_jax.files import local_path
-
-Groups = Sequence[type[Options]]
 
 
 def parse(groups: Groups, arguments: Sequence[str]) -> dict[str, Any]:

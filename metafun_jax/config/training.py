@@ -11,6 +11,7 @@ Checkpoint = Literal["best", "latest", "initial"]
 
 JOB_OPTIONS = ("log_every", "max_minutes", "profile")  # They change no weight and no score.
 MAX_LOGGED_ROWS = 50_000  # Every checkpoint holds all the rows before it.
+_VALIDATED = {"train_on_val": (False,)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,12 +41,12 @@ class TrainingConfig(Options):
         "Precision of the matrix products in training on a GPU or TPU. Weights stay float32.",
     )
     eval_every: int = option(250, "Steps between validations.", at_least=1)
-    eval_episodes: int = option(512, "Episodes in a validation.", at_least=2)
+    eval_episodes: int = option(512, "Episodes in a validation.", at_least=2, needs=_VALIDATED)
     patience: int = option(
         0,
         "Stop after this many validations with no new best. 0 never stops early.",
         at_least=0,
-        needs={"train_on_val": (False,)},
+        needs=_VALIDATED,
     )
     checkpoint_every: int = option(1000, "Steps between checkpoints.", at_least=1)
     init_from: str = option("", "Fine-tune: start from this run's weights and preprocessing.")

@@ -7,6 +7,9 @@ from pathlib import Path
 
 from metafun_jax.config import Config
 from metafun_jax.config.options import as_text
+from metafun_jax.config.resolve import idle_options
+from metafun_jax.config.training import JOB_OPTIONS
+from metafun_jax.console import say
 from metafun_jax.data.dataset import Spec
 from metafun_jax.errors import MetaFunError
 from metafun_jax.files import any_path, check_output, head, write_text
@@ -20,19 +23,9 @@ TENSORBOARD = "tensorboard"
 LEARNING_CURVE = "learning_curve.png"
 FIT = "fit.png"
 
-# These may differ when a run resumes. The data may move, as its fingerprint is compared instead.
-_FREE_OPTIONS = (
-    "steps",
-    "checkpoint_every",
-    "eval_every",
-    "log_every",
-    "max_minutes",
-    "profile",
-    "patience",
-    "remat",
-    "data",
-    "init_from",
-)
+# These may differ when a run resumes.
+_FREE_OPTIONS = {"steps", "checkpoint_every", "eval_every", "patience", "remat", *JOB_OPTIONS}
+_PATHS = {"data", "init_from"}  # These may move. The data is known by its fingerprint instead.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,8 +50,11 @@ class Record:
                     f"reads up to {FORMAT_VERSION}; upgrade metafun-jax"
                 )
             migrate(stored)
-            spec = Spec.from_json(stored["spec"])
-            config = Config.from_options(path.parent, spec.task, stored["options"])
+            spec, options = Spec.from_json(stored["spec"]), stored["options"]
+            config = Config.from_options(path.parent, spec.task, options, stored["defaulted"])
+            if stored["custom_model"]:  # A factory may have read these where MetaFun does not.
+                sizes = {"hidden_dim", "num_layers"} & vars(config.model).keys()
+                vars(config.model).update({name: options[name] for name in sizes})
             return cls(config, spec, stored["fingerprint"], stored["custom_model"])
         except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
             raise MetaFunError(f"{path} is damaged or not a run's record: {error!r}") from None
@@ -67,6 +63,7 @@ class Record:
         stored = {
             "format_version": FORMAT_VERSION,
             "options": self.config.options(),
+            "defaulted": _defaulted(self.config),
             "spec": self.spec.to_json(),
             "fingerprint": self.fingerprint,
             "custom_model": self.custom_model,
@@ -76,10 +73,13 @@ class Record:
     def check_resumes(self, config: Config, custom_model: bool) -> None:
         """Refuses a configuration that would make this run into another."""
         old, new = self.config.options(), config.options()
+        # Only the user may change a free option. A new default must not.
+        free = _FREE_OPTIONS - _outdated(self.config, config).keys()
+        ignored = free | _PATHS | idle_options(config).keys()
         changes = [
             f"--{name}={as_text(old[name])} (now {as_text(new[name])})"
             for name in old
-            if name in new and name not in _FREE_OPTIONS and old[name] != new[name]
+            if name in new and name not in ignored and old[name] != new[name]
         ]
         if self.config.task != config.task:
             changes = [f"--data={old['data']} (now {new['data']})"]
@@ -89,8 +89,8 @@ class Record:
             changes.append("a model_factory" if self.custom_model else "no model_factory")
         if changes:
             raise MetaFunError(
-                f"{config.workdir} holds a run with {', '.join(changes)}; repeat its flags to "
-                "resume it, or choose another --workdir"
+                f"{config.workdir} holds a run with {', '.join(changes)}; to resume it, give it "
+                "what it had, or else choose another --workdir"
             )
 
 
@@ -105,3 +105,28 @@ def existing_record(workdir: Path) -> Record | None:
     except MetaFunError as error:
         raise MetaFunError(f"{error} (choose another --workdir)") from None
     return None
+
+
+def with_first_defaults(config: Config) -> Config:
+    """`config`, with the defaults that the run in its workdir began with, where they changed."""
+    record = existing_record(config.workdir)
+    if record is None or not (kept := _outdated(record.config, config)):
+        return config
+    flags = " ".join(f"--{name}={as_text(value)}" for name, value in kept.items())
+    say(f"The run keeps the defaults that it began with: {flags}")
+    options = config.options() | kept
+    return Config.from_options(config.workdir, config.task, options, config.defaults)
+
+
+def _outdated(stored: Config, config: Config) -> dict[str, Any]:
+    """The stored values of the options that both left to a default, and that differ even so."""
+    if (stored.model_name, stored.task) != (config.model_name, config.task):
+        return {}
+    old, new = stored.defaults, config.defaults
+    return {name: old[name] for name in _defaulted(config) if old.get(name, new[name]) != new[name]}
+
+
+def _defaulted(config: Config) -> list[str]:
+    """It compares values, as `dataclasses.replace` may have changed one since `configure`."""
+    options = config.options()
+    return [name for name, default in config.defaults.items() if options[name] == default]

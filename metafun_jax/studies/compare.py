@@ -10,7 +10,7 @@ import pandas as pd
 
 from metafun_jax.config import DataConfig
 from metafun_jax.config.models import MODELS
-from metafun_jax.config.resolve import select
+from metafun_jax.config.options import select
 from metafun_jax.config.studies import CompareConfig, StudyConfig
 from metafun_jax.errors import MetaFunError
 from metafun_jax.evaluation.cache import describe

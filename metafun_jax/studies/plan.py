@@ -17,8 +17,8 @@ from metafun_jax.config import (
     memory,
 )
 from metafun_jax.config.models import MODEL_OPTIONS
-from metafun_jax.config.options import as_text, option_types
-from metafun_jax.config.resolve import RunConfig, idle_options, model_config, select
+from metafun_jax.config.options import as_text, option_types, select
+from metafun_jax.config.resolve import RunConfig, idle_options, model_config
 from metafun_jax.config.studies import StudyConfig
 from metafun_jax.console import say, some
 from metafun_jax.errors import MetaFunError
