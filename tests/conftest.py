@@ -11,6 +11,9 @@ import metafun_jax
 # JAX reads this on import, so whatever imports JAX is imported late in this file.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", tempfile.mkdtemp(prefix="metafun-tests-"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+# Tiny models take longer to compile than to run. This leaves XLA's rewrites of a program on, and
+# turns off LLVM's tuning of the machine code. Set XLA_FLAGS= to compile as users do.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 settings.register_profile(
     "quick",
