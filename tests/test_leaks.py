@@ -26,7 +26,7 @@ def write(path, shops, **columns):
 
 def shops_in(workdir, split, **options):
     evaluation = Evaluation(workdir, EvalConfig(split=split, **options))
-    sales = evaluation.dataset.spec.y_scaling.restore(evaluation.sampler.picker.y, None)[0]
+    sales = evaluation.dataset.spec.y_scaling.inverse().apply(evaluation.sampler.picker.y)
     return set(np.round(sales).astype(int).ravel().tolist())
 
 

@@ -17,9 +17,9 @@ from metafun_jax.core.episode import Episode
 from metafun_jax.data.dataset import Spec
 from metafun_jax.data.samplers import first_episodes
 from metafun_jax.data.sources import encode_inputs, load_dataset
-from metafun_jax.data.tables import baselines
 from metafun_jax.data.tables.samplers import find_cuts
 from metafun_jax.errors import MetaFunError
+from metafun_jax.evaluation.rules import for_forecasts, for_regression
 
 FLAGS = {"task_column": "shop", "y_columns": "y", "split_column": "split"}
 
@@ -48,7 +48,7 @@ def drawn(dataset, sizes, count=200):
     """The y of each training episode's real context and targets."""
     batch = first_episodes(dataset.sampler("train", sizes), count)
     context, targets = (
-        dataset.spec.y_scaling.restore(y, None)[0][..., 0].round().astype(int)
+        dataset.spec.y_scaling.inverse().apply(y)[..., 0].round().astype(int)
         for y in (batch.y_context, batch.y_target)
     )
     return [
@@ -246,8 +246,8 @@ def test_cuts_match_a_search_of_every_row(rows, horizon):
 def test_baselines():
     x = np.tile(np.linspace(-9, 9, 200), 4)[:, None]
     task = np.repeat(np.arange(4), 200)
-    rules = baselines.for_regression(x, 2 * x + task[:, None] - 1.5, task)
-    rules |= baselines.for_forecasts(0)
+    rules = for_regression(x, 2 * x + task[:, None] - 1.5, task)
+    rules |= for_forecasts(0)
     # The third context point is padding.
     x_context, y_context = np.array([[2.0], [0.0], [9.0]]), np.array([[16.0], [10.0], [99.0]])
     episode = Episode(x_context, y_context, np.array([[4.0]]), np.zeros((1, 1)), np.arange(3) < 2)

@@ -230,7 +230,7 @@ def test_fine_tuning_starts_from_the_weights_and_the_preprocessing(regressor, tm
         init_from=regressor.config.workdir,
         **REGRESSION,
     )
-    record, dataset = setup.read_data(config, False, None)
+    record, dataset = setup.read_data(config, None, None)
     assert record.spec.to_json() == regressor.spec.to_json()
     weights = setup.starting_weights(record, dataset, structure_of(record, None), None)
     np.testing.assert_equal(weights, jax.device_get(regressor.weights))

@@ -13,8 +13,7 @@ from jaxtyping import Int, PRNGKeyArray, Shaped
 from metafun_jax.config import DataConfig, Range
 from metafun_jax.console import counted, say, some
 from metafun_jax.core.episode import Episode
-from metafun_jax.data import baselines
-from metafun_jax.data.dataset import Dataset, Spec, fingerprint
+from metafun_jax.data.dataset import Dataset, Rows, Spec, fingerprint
 from metafun_jax.data.samplers import RowSampler, Sampler, draw_distinct, draw_size, split_rows
 from metafun_jax.data.splits import SPLITS, Groups, in_split, remember, split_groups
 from metafun_jax.errors import MetaFunError
@@ -97,7 +96,7 @@ def labelled_dataset(
     groups, group = np.unique(tasks * len(names) + label, return_inverse=True)
     group_task, group_label = np.divmod(groups, len(names))
 
-    def sampler(name: str, sizes: DataConfig) -> RowSampler:
+    def sampler(_: Spec, name: str, sizes: DataConfig) -> RowSampler:
         rows = np.flatnonzero(in_split(split, name, config))
         counts = np.bincount(group[rows], minlength=len(groups))
         usable = counts > sizes.shots.low
@@ -122,24 +121,14 @@ def labelled_dataset(
         )
         return RowSampler(picker, x[rows[np.argsort(group[rows], kind="stable")]])
 
-    def training_rows() -> tuple[np.ndarray, np.ndarray]:
-        return x[split == 0], np.unique(group[split == 0], return_inverse=True)[1]
-
     summary = tuple(
         f"{name}: {np.sum(rows):,} rows, {len(np.unique(label[rows])):,} classes"
         + ("" if task is None else f", {len(np.unique(task[rows])):,} tasks")
         for index, name in enumerate(SPLITS)
         if (rows := split == index).any()
     )
-    seen = split == 0 if (split == 0).any() else slice(None)
-    return Dataset(
-        spec,
-        sampler,
-        fingerprint(x, group, split),
-        baselines.for_classes(x[seen], unit=spec.x_scaling is None),
-        summary,
-        training_rows if x.ndim == 2 else None,
-    )
+    every_row = Rows(x, np.zeros((len(x), 0)), group, split)
+    return Dataset(spec, sampler, fingerprint(x, group, split), summary, every_row)
 
 
 def _ways(
@@ -148,11 +137,10 @@ def _ways(
     """How many ways the episodes of a split can have. Says what is left out, and why."""
     reason = f"too few rows for --shots={sizes.shots} and a target: {some(too_small)}"
     if available < (sizes.ways if strict and split == "train" else 2):
+        remedy = f"--shots, as these have {reason}" if len(too_small) else "--ways or add classes"
         raise MetaFunError(
             f"the {split} split of {sizes.data} has {available} usable classes, too few for "
-            f"--ways={sizes.ways}; "
-            + (f"lower --shots, as these have {reason}" if len(too_small) else "")
-            + ("" if len(too_small) else "lower --ways or add classes")
+            f"--ways={sizes.ways}; lower {remedy}"
         )
     if len(too_small):
         say(f"Left out of {split}, with {reason}")

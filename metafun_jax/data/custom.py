@@ -13,18 +13,27 @@ from metafun_jax.config import DataConfig, Task
 from metafun_jax.core.episode import Episode
 from metafun_jax.core.scaling import Scaling
 from metafun_jax.data.arrays import refuse_mask
-from metafun_jax.data.dataset import Dataset, Spec, fingerprint
-from metafun_jax.data.samplers import FunctionSampler, HostSampler, first_episodes
+from metafun_jax.data.dataset import PROBE, Dataset, Spec, fingerprint
+from metafun_jax.data.samplers import FunctionSampler, HostSampler, Sampler, first_episodes
 from metafun_jax.errors import MetaFunError
-
-_PROBE = 256  # Episodes from which the spec is learned.
 
 
 @dataclasses.dataclass(frozen=True)
 class numpy_episodes:
     """Marks `function(rng, split) -> Episode` as NumPy code, to be run on the host.
 
-    `rng` is a `numpy.random.Generator`. Episodes may differ in size.
+    Args:
+      function: takes a `numpy.random.Generator` and "train", "val" or "test", and returns one
+        episode. Episodes may differ in size.
+
+    Returns:
+      An `episode_fn` for `train`, `evaluate` and the studies.
+
+    >>> @numpy_episodes
+    ... def lines(rng, split):
+    ...     x = rng.normal(size=(20, 1))
+    ...     y = rng.normal() * x
+    ...     return Episode(x[:5], y[:5], x[5:], y[5:])
     """
 
     function: Callable[[np.random.Generator, str], Episode]
@@ -34,23 +43,21 @@ EpisodeFunction = Callable[[PRNGKeyArray, str], Episode] | numpy_episodes
 
 
 def load(config: DataConfig, spec: Spec | None, function: EpisodeFunction) -> Dataset:
-    def sampler_of(split: str, x: Scaling | None, y: Scaling | None) -> Any:
+    def sampler(spec: Spec, split: str, sizes: DataConfig) -> Sampler | HostSampler:
+        def ready(episode: Episode, xp: Any) -> Episode:
+            return _complete(episode, spec.task, xp).scaled(spec.x_scaling, spec.y_scaling)
+
         if not isinstance(function, numpy_episodes):
-            return FunctionSampler(
-                lambda key: _complete(function(key, split), config.task, jnp).scaled(x, y)
-            )
+            return FunctionSampler(lambda key: ready(function(key, split), jnp))
 
         def batch(keys: PRNGKeyArray) -> Episode:
             generators = map(np.random.default_rng, np.asarray(jax.random.key_data(keys)))
-            episodes = (
-                _complete(function.function(rng, split), config.task, np) for rng in generators
-            )
-            return _stack([episode.scaled(x, y) for episode in episodes])
+            return _stack([ready(function.function(rng, split), np) for rng in generators])
 
         return HostSampler(batch)
 
     try:
-        probe = first_episodes(sampler_of("train", None, None), _PROBE)
+        probe = first_episodes(sampler(Spec(config.task, ()), "train", config), PROBE)
     except jax.errors.JAXTypeError as error:
         raise MetaFunError(
             "episode_fn cannot be compiled; wrap NumPy code in metafun_jax.numpy_episodes"
@@ -60,14 +67,10 @@ def load(config: DataConfig, spec: Spec | None, function: EpisodeFunction) -> Da
             "episode_fn gives the same episode every time; draw from the key that it is passed, "
             "or wrap NumPy code in metafun_jax.numpy_episodes"
         )
-    known = spec or _spec(probe, config)
-
-    def sampler(split: str, sizes: DataConfig) -> Any:
-        return sampler_of(split, known.x_scaling, known.y_scaling)
-
-    # Values would differ by rounding from one device to another; the form does not.
+    # Only shapes go into the fingerprint, as values round differently on each kind of device.
     form = np.array([*probe.x_context.shape[2:], *probe.y_context.shape[2:]])
-    return Dataset(known, sampler, fingerprint(form), summary=("episodes from episode_fn",))
+    spec = spec or _spec(probe, config)
+    return Dataset(spec, sampler, fingerprint(form), ("episodes from episode_fn",))
 
 
 def _spec(probe: Episode, config: DataConfig) -> Spec:
@@ -82,20 +85,29 @@ def _spec(probe: Episode, config: DataConfig) -> Spec:
 
 
 def _complete(episode: Episode, task: Task, xp: Any) -> Episode:
-    """Checks one episode's shapes, and fills in the masks that it leaves out."""
+    """Checks one episode's shapes, fills in its missing masks, and gives each array its type."""
     if not isinstance(episode, Episode):
         raise MetaFunError("episode_fn must return a metafun_jax.Episode")
     y_ndim, y_form = (2, "(points, outputs)") if task == "regression" else (1, "(points,)")
     for name in ("context", "target"):
-        x, y = getattr(episode, f"x_{name}"), getattr(episode, f"y_{name}")
+        fields = f"x_{name}", f"y_{name}", f"{name}_mask"
+        x, y, mask = (getattr(episode, field) for field in fields)
         refuse_mask([x, y], f"the {name} of episode_fn")
         if x.ndim < 2 or y.ndim != y_ndim or len(x) != len(y):
             raise MetaFunError(
                 f"episode_fn gave x_{name} {x.shape} and y_{name} {y.shape}; for {task} they "
                 f"are (points, inputs) and {y_form}"
             )
-        if getattr(episode, f"{name}_mask") is None:
-            episode = episode._replace(**{f"{name}_mask": xp.ones(len(x), bool)})
+        mask = xp.ones(len(x), bool) if mask is None else xp.asarray(mask, bool)
+        if mask.shape != (len(x),):
+            raise MetaFunError(
+                f"episode_fn gave {name}_mask {mask.shape}, not (points,), here ({len(x)},); in "
+                "training, a mask keeps or drops whole points"
+            )
+        y = y.astype(float)
+        if task == "classification":  # A label that is not whole becomes -1, which has no class.
+            y = xp.where(y == xp.trunc(y), y, -1).astype(int)
+        episode = episode._replace(**dict(zip(fields, (x, y, mask), strict=True)))
     if task == "classification" and episode.class_mask is None:
         raise MetaFunError("episode_fn must give a class_mask, such as np.ones(ways, bool)")
     return episode

@@ -13,7 +13,6 @@ from metafun_jax.config import DataConfig
 from metafun_jax.core import Gaussian
 from metafun_jax.core.episode import Episode, Size
 from metafun_jax.core.scaling import Scaling
-from metafun_jax.data import baselines
 from metafun_jax.data.dataset import Dataset, Spec
 from metafun_jax.data.samplers import FunctionSampler, draw_size
 from metafun_jax.errors import MetaFunError
@@ -45,14 +44,13 @@ def load(config: DataConfig, spec: Spec | None) -> Dataset:
         raise MetaFunError(f"{config.data} has one input and one output, unlike the model")
     is_gp = config.source.name == "gp"
 
-    def sampler(split: str, sizes: DataConfig) -> FunctionSampler:
+    def sampler(spec: Spec, split: str, sizes: DataConfig) -> FunctionSampler:
         if is_gp and _total(sizes) > MAX_GP_POINTS:
             raise MetaFunError(f"a GP task has at most {MAX_GP_POINTS:,} points; lower --shots")
         draw = functools.partial(gp_episode, config.argument) if is_gp else sinusoid_episode
         return FunctionSampler(lambda key: draw(sizes, key).scaled(spec.x_scaling, spec.y_scaling))
 
-    rules = {"exact_posterior": baselines.exact_posterior} if is_gp else {}
-    return Dataset(spec, sampler, config.data, rules, (f"{config.data}: generated tasks",))
+    return Dataset(spec, sampler, config.data, (f"{config.data}: generated tasks",))
 
 
 def sinusoid_episode(sizes: DataConfig, key: PRNGKeyArray) -> Episode:

@@ -44,6 +44,8 @@ class Evaluation:
         self.dataset = _load(record, data, options, episode_fn)
         self.sizes = episode_sizes(data, record, options)
         self.sampler = self.dataset.sampler(options.split, self.sizes)
+        if likelihood := self.run.structure(self.run.weights).likelihood:
+            self.dataset.check_outputs(likelihood, options.split, self.sizes)
         self.facts = self.sampler.facts() if isinstance(self.sampler, Sampler) else {}
         if options.ways and self.facts.get("ways", options.ways) < options.ways:
             raise MetaFunError(
@@ -61,9 +63,8 @@ class Evaluation:
         )
 
     def baselines(self) -> dict[str, Scores]:
-        options = self.options
         return score_baselines(
-            self.dataset.baselines, self.sampler, options.split, options.episodes
+            self.dataset, self.sampler, self.options.split, self.options.episodes
         )
 
     def scores(self, scorer: Scorer, weights: Mapping[str, np.ndarray] | None = None) -> Scores:
@@ -83,9 +84,18 @@ def evaluate(
     episode_fn: EpisodeFunction | None = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """Scores a run, and returns what `metafun eval --json` prints. `options` are its flags.
+    """Scores a trained run on held-out episodes, beside simple rules such as ridge regression.
 
-    As in `configure`, `data` may also be a data frame or a mapping of arrays.
+    Args:
+      workdir: the run's directory.
+      model_factory: the one that the run was trained with, if any.
+      episode_fn: the one that the run was trained with, if any.
+      **options: the flags of `metafun eval`, such as `shots=5`. As in `configure`, `data` may
+        also be a data frame or a mapping of arrays.
+
+    Returns:
+      What `metafun eval --json` prints: each metric in your units, with the half-width of its
+      95% interval as `<metric>_ci95`, and under "baselines" the same for each rule.
     """
     if unknown := options.keys() - option_types(EvalConfig).keys():
         raise MetaFunError(f"{', '.join(sorted(unknown))} is not an option of evaluate")
@@ -96,7 +106,7 @@ def evaluate(
     scores, others = evaluation.scores(scorer), evaluation.baselines()
     if run.record.spec.task == "classification" and config.checkpoint != "initial":
         restored = checkpoints.restore(run.record.config.workdir, ["initial"])
-        if restored and "initial" in restored[0]:  # They have no copy to fall back on.
+        if restored and "initial" in restored[0]:  # A damaged run may have lost them.
             others["starting_rule"] = evaluation.scores(scorer, restored[0]["initial"])
 
     spec, sizes = run.record.spec, evaluation.sizes

@@ -1,8 +1,5 @@
 """Scores of each of a fixed sequence of episodes."""
 
-import statistics
-from collections.abc import Mapping
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,16 +7,15 @@ from jaxtyping import Array, PyTree
 
 from metafun_jax.core import Categorical, Prediction, masked_mean
 from metafun_jax.core.episode import Episode
-from metafun_jax.data.baselines import Baseline, Ranking
-from metafun_jax.data.feed import Feed
+from metafun_jax.data.dataset import Dataset
+from metafun_jax.data.feed import Feed, episode_shapes
 from metafun_jax.data.samplers import HostSampler, RowSampler, Sampler
+from metafun_jax.evaluation.rules import Ranking, rules_for
 from metafun_jax.evaluation.sweep import EpisodeSweep, RowSweep
 from metafun_jax.models.structure import Structure, Variables
 
-# Metric -> its value in each episode, in standardised units. "task" says whose episode it was.
+# Each metric's value in each episode, in the model's units. "task" holds each episode's task.
 Scores = dict[str, np.ndarray]
-
-_Z90 = statistics.NormalDist().inv_cdf(0.95)
 
 
 class Scorer:
@@ -75,17 +71,16 @@ class Scorer:
 
 
 def score_baselines(
-    baselines: Mapping[str, Baseline], sampler: Sampler | HostSampler, split: str, episodes: int
+    dataset: Dataset, sampler: Sampler | HostSampler, split: str, episodes: int
 ) -> dict[str, Scores]:
-    """On the episodes that a `Scorer` has."""
-    if not baselines:
+    """Scores each simple rule on the same episodes as a `Scorer`."""
+    if not (rules := rules_for(dataset, episode_shapes(sampler))):
         return {}
 
     def score(_: Variables, episode: Episode) -> dict[str, dict[str, Array]]:
         episode = episode.cleaned()
         return {
-            name: _score(rule(episode), episode) | _task(episode)
-            for name, rule in baselines.items()
+            name: _score(rule(episode), episode) | _task(episode) for name, rule in rules.items()
         }
 
     sweep = EpisodeSweep(score, sampler, split, episodes)
@@ -105,9 +100,9 @@ def _score(prediction: Prediction, episode: Episode) -> dict[str, Array]:
         scores = {"squared_error": (prediction.mean - y) ** 2}
         if prediction.std is not None:
             scores["log_likelihood"] = prediction.log_prob(y)
-            scores["coverage_90"] = jnp.mean(
-                jnp.abs(prediction.mean - y) <= _Z90 * prediction.std, -1
-            )
+            # Both ends count, so a calibrated discrete distribution covers 90% or more.
+            inside = (prediction.quantile(0.05) <= y) & (y <= prediction.quantile(0.95))
+            scores["coverage_90"] = inside.mean(-1)
     return {name: masked_mean(values, episode.target_mask) for name, values in scores.items()}
 
 

@@ -75,7 +75,7 @@ class Runner:
         if _ending(config.workdir).get("options") != repr(deciding(config)):
             return False
         if (config.data, record.fingerprint) not in self._verified:
-            read_data(config, custom, job.episode_fn)  # Refuses data that has changed.
+            read_data(config, job.model_factory, job.episode_fn)  # Refuses data that has changed.
             self._verified.add((config.data, record.fingerprint))
         return True
 

@@ -80,7 +80,7 @@ class Trainer:
         callback: Callback | None = None,
     ):
         self.options = config.training
-        self.record, dataset = read_data(config, factory is not None, episode_fn)
+        self.record, dataset = read_data(config, factory, episode_fn)
         if sharding.is_writer():
             say("\n".join(dataset.summary))
         self.sampler = sampler = dataset.sampler("train", config.data)

@@ -3,6 +3,8 @@
 import dataclasses
 
 import jax
+import numpy as np
+from flax import nnx
 
 from metafun_jax.config import Config
 from metafun_jax.data import sharding
@@ -19,10 +21,10 @@ from metafun_jax.runs.trained import check_weights, read_weights
 
 
 def read_data(
-    config: Config, custom_model: bool, episode_fn: EpisodeFunction | None
+    config: Config, factory: ModelFactory | None, episode_fn: EpisodeFunction | None
 ) -> tuple[Record, Dataset]:
     """The run's record and its data, once it is sure that no other run would be overwritten."""
-    existing, spec = existing_record(config.workdir), None
+    existing, spec, custom_model = existing_record(config.workdir), None, factory is not None
     if existing is not None:
         existing.check_resumes(config, custom_model)
         spec = dataclasses.replace(existing.spec, seen=seen.inherited(existing))
@@ -30,6 +32,8 @@ def read_data(
         source = Record.read(config.training.init_from)
         spec = dataclasses.replace(source.spec, seen=seen.of_source(config))
     dataset = load_dataset(config.data, spec, episode_fn)
+    if config.task == "regression":
+        dataset = _for_likelihood(dataset, config, factory, trained=spec is not None)
     record = Record(config, dataset.spec, dataset.fingerprint, custom_model)
     if existing is not None and existing.fingerprint != record.fingerprint:
         raise MetaFunError(
@@ -38,6 +42,28 @@ def read_data(
             f"{record.fingerprint}; choose another --workdir, and --init_from to go on from it"
         )
     return record, dataset
+
+
+def _for_likelihood(
+    dataset: Dataset, config: Config, factory: ModelFactory | None, trained: bool
+) -> Dataset:
+    """The data in the units that the model's likelihood needs, once it supports every output."""
+    spec = dataset.spec
+    likelihood = nnx.eval_shape(lambda: build_model(config, spec, factory)).likelihood
+    raw = likelihood.__name__ if likelihood and not likelihood.may_standardize else None
+    # Weights of the same shapes can mean something else, such as log(mean) in place of the mean.
+    if trained and raw != spec.raw_likelihood:
+        before, now = (name or "real-valued" for name in (spec.raw_likelihood, raw))
+        raise MetaFunError(
+            f"the weights to go on from are for a {before} likelihood, and this model's is {now}; "
+            "use the same one, or train in a new --workdir without --init_from"
+        )
+    if raw:
+        unscaled = dataclasses.replace(spec, y_scaling=None, raw_likelihood=raw)
+        dataset = dataclasses.replace(dataset, spec=unscaled)
+    if likelihood:
+        dataset.check_outputs(likelihood, "train", config.data)
+    return dataset
 
 
 def starting_weights(
@@ -50,6 +76,7 @@ def starting_weights(
     # One compiled program is faster than initialising array by array.
     weights = jax.jit(lambda: weights_of(build_model(record.config, record.spec, factory)))()
     model = structure(weights)
-    if dataset.training_rows is not None:
-        model.fit_statistics(*dataset.training_rows())
+    if dataset.rows and record.spec.task == "classification" and dataset.rows.x.ndim == 2:
+        rows = dataset.rows.training()
+        model.fit_statistics(rows.x, np.unique(rows.group, return_inverse=True)[1])
     return sharding.fetch(weights_of(model))

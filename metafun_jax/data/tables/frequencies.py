@@ -1,6 +1,5 @@
 """Classification episodes that are samples of a task's rows, so classes keep their frequencies."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -12,8 +11,7 @@ from jaxtyping import Array, Bool, Int, PRNGKeyArray, Shaped
 from metafun_jax.config import DataConfig, Range
 from metafun_jax.console import counted, say
 from metafun_jax.core.episode import Episode
-from metafun_jax.data.baselines import base_rate
-from metafun_jax.data.dataset import Dataset
+from metafun_jax.data.dataset import Rows, Spec
 from metafun_jax.data.names import class_numbers
 from metafun_jax.data.samplers import RowSampler, Sampler, draw_size, split_rows
 from metafun_jax.data.splits import in_split
@@ -75,35 +73,17 @@ class SamplePicker(Sampler):
         return {"ways": self.ways, "tasks": len(self.start)}
 
 
-def as_samples(
-    balanced: Dataset,
-    x: Shaped[np.ndarray, "rows features"],
-    task: Int[np.ndarray, " rows"],
+def natural_sampler(
+    rows: Rows,
     label: Int[np.ndarray, " rows"],
     names: Shaped[np.ndarray, " classes"],
-    split: Int[np.ndarray, " rows"],
-    config: DataConfig,
-) -> Dataset:
-    """The same data, in episodes that are samples."""
-    shared = list(balanced.spec.shared_classes or ())
-
-    def sampler(name: str, sizes: DataConfig) -> RowSampler:
-        rows = in_split(split, name, config)
-        return _sampler(x[rows], task[rows], label[rows], names, shared, sizes)
-
-    rules = {"base_rate": base_rate, **balanced.baselines}
-    return dataclasses.replace(balanced, sampler=sampler, baselines=rules)
-
-
-def _sampler(
-    x: Shaped[np.ndarray, "rows features"],
-    task: Int[np.ndarray, " rows"],
-    label: Int[np.ndarray, " rows"],
-    names: Shaped[np.ndarray, " classes"],
-    shared: list[str],
+    spec: Spec,
+    split: str,
     sizes: DataConfig,
 ) -> RowSampler:
-    """The `shared` classes have the first numbers. Each task's others follow."""
+    """Samples of the tasks in `rows`. Shared classes are numbered first, then each task's own."""
+    chosen, shared = in_split(rows.split, split, sizes), list(spec.shared_classes or ())
+    x, task, label = rows.x[chosen], rows.group[chosen], label[chosen]
     pairs, pair, count = np.unique(
         task * len(names) + label, return_inverse=True, return_counts=True
     )

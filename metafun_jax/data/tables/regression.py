@@ -2,18 +2,16 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int, Shaped
+from jaxtyping import Shaped
 
 from metafun_jax.config import DataConfig, Range
 from metafun_jax.console import counted, say, some
 from metafun_jax.core.scaling import Scaling
-from metafun_jax.data.dataset import Dataset, Spec, fingerprint
+from metafun_jax.data.dataset import Dataset, Rows, Spec, fingerprint
 from metafun_jax.data.samplers import RowSampler
-from metafun_jax.data.splits import SPLITS, in_split
-from metafun_jax.data.tables import baselines
+from metafun_jax.data.splits import SPLITS, TRAIN, in_split
 from metafun_jax.data.tables.columns import Notes
 from metafun_jax.data.tables.encoding import Layout
 from metafun_jax.data.tables.forecast import Forecast, in_doubled_task
@@ -23,31 +21,16 @@ from metafun_jax.errors import MetaFunError
 _DEFAULT_HORIZON = 10  # In steps of the order column.
 
 
-class Rows(NamedTuple):
-    x: Float[np.ndarray, "rows features"]
-    y: Float[np.ndarray, "rows outputs"]
-    task: Int[np.ndarray, " rows"]
-    split: Int[np.ndarray, " rows"]
-
-    def take(self, index: np.ndarray) -> "Rows":
-        return Rows(*(part[index] for part in self))
-
-    def in_order(self, feature: int | None) -> "Rows":
-        """Sorted by task, and then by any `feature`."""
-        keys = [self.task] if feature is None else [self.x[:, feature], self.task]
-        return self.take(np.lexsort(keys))
-
-
 def with_forecast(rows: Rows, config: DataConfig, spec: Spec, order: str) -> Spec:
     """Adds the horizon and the window and, unless a trained model fixes them, the units."""
     layout = Layout.of(spec)
-    if layout.forecast and not (rows.split == 0).any():
+    if layout.forecast and TRAIN not in rows.split:
         return spec
     names = [column.name for column in layout.inputs for _ in range(column.width)]
     if order not in names:
         raise MetaFunError(f"{config.data}: --order_column={order} is the same in every row")
     feature = names.index(order)
-    x, y, task, _ = rows.take(rows.split == 0).in_order(feature)
+    x, y, task, _ = rows.take(rows.split == TRAIN).in_order(feature)
     time = x[:, feature]
     every = find_cuts(task, time, np.finfo(float).max / 2).row
     if not len(every):
@@ -89,57 +72,51 @@ def regression_dataset(
     rows = rows.in_order(forecast.feature if forecast else None)
     if forecast:
         rows = _with_a_future(rows, names, forecast, config, notes)
-    x, y = _standardised(rows, spec, forecast)
+    x = _standardised(rows, spec, forecast)
 
-    def sampler(name: str, sizes: DataConfig) -> RowSampler:
+    def sampler(spec: Spec, name: str, sizes: DataConfig) -> RowSampler:
         chosen = in_split(rows.split, name, config)
-        task, shots = rows.task[chosen], sizes.shots
+        task, y, shots = rows.group[chosen], spec.scaled_outputs(rows.y[chosen]), sizes.shots
         if forecast:
             if shots.high > max(config.shots.high, forecast.window):
                 say(f"The model reads only the latest {forecast.window} rows of each context.")
             cuts = find_cuts(task, rows.x[chosen, forecast.feature], forecast.horizon)
-            picker = forecast_picker(task, y[chosen], cuts, shots, sizes.queries)
+            picker = forecast_picker(task, y, cuts, shots, sizes.queries)
             return RowSampler(picker, x[chosen])
         size = np.bincount(task, minlength=len(names))
         if len(small := names[(size > 0) & (size <= shots.low)]):
             say(f"Tasks of {name} too small for --shots={shots} get fewer: {some(small)}")
         if name == "train" and sizes == config and shots.low == 1 < shots.high:
             shots = Range(0, shots.high)  # Training also learns the prior, for a new task.
-        return RowSampler(task_picker(task, y[chosen], shots, sizes.queries), x[chosen])
+        return RowSampler(task_picker(task, y, shots, sizes.queries), x[chosen])
 
-    seen = rows.split == 0 if (rows.split == 0).any() else slice(None)
-    rules = baselines.for_regression(x[seen], y[seen], rows.task[seen])
-    if forecast:
-        rules |= baselines.for_forecasts(forecast.feature)
     summary = tuple(
-        f"{name}: {np.sum(chosen):,} rows, {counted(len(np.unique(rows.task[chosen])), 'task')}"
+        f"{name}: {np.sum(chosen):,} rows, {counted(len(np.unique(rows.group[chosen])), 'task')}"
         for index, name in enumerate(SPLITS)
         if (chosen := rows.split == index).any()
     )
-    return Dataset(spec, sampler, fingerprint(*rows), rules, summary)
+    return Dataset(spec, sampler, fingerprint(*rows), summary, rows._replace(x=x))
 
 
 def _with_a_future(
     rows: Rows, names: np.ndarray, forecast: Forecast, config: DataConfig, notes: Notes
 ) -> Rows:
     """The rows of the tasks that can give a past and a future."""
-    cuts = find_cuts(rows.task, rows.x[:, forecast.feature], forecast.horizon)
-    usable = np.bincount(rows.task[cuts.row], minlength=len(names)) > 0
+    cuts = find_cuts(rows.group, rows.x[:, forecast.feature], forecast.horizon)
+    usable = np.bincount(rows.group[cuts.row], minlength=len(names)) > 0
     reason = f"no two values of {forecast.order!r} within the horizon, {forecast.horizon:g}"
     if not usable.any():
         raise MetaFunError(f"every task of {config.data} has {reason}; give rows closer in time")
     if len(lost := names[~usable]):
         notes.append(f"left out {counted(len(lost), 'task')} with {reason}: {some(lost)}")
-    return rows.take(usable[rows.task])
+    return rows.take(usable[rows.group])
 
 
-def _standardised(
-    rows: Rows, spec: Spec, forecast: Forecast | None
-) -> tuple[np.ndarray, np.ndarray]:
-    assert spec.x_scaling is not None and spec.y_scaling is not None
-    x, y = spec.x_scaling.apply(rows.x), spec.y_scaling.apply(rows.y)
+def _standardised(rows: Rows, spec: Spec, forecast: Forecast | None) -> np.ndarray:
+    assert spec.x_scaling is not None
+    x = spec.x_scaling.apply(rows.x)
     if forecast:
         # Only differences in time matter. Centring each task keeps them exact in float32.
-        _, task, size = np.unique(rows.task, return_inverse=True, return_counts=True)
+        _, task, size = np.unique(rows.group, return_inverse=True, return_counts=True)
         x[:, forecast.feature] -= (np.bincount(task, x[:, forecast.feature]) / size)[task]
-    return x.astype(np.float32), y.astype(np.float32)
+    return x.astype(np.float32)

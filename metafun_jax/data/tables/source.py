@@ -1,6 +1,7 @@
 """A table as a data set: read it, split it by task or class, and encode it."""
 
 import dataclasses
+import functools
 
 import numpy as np
 import pandas as pd
@@ -10,7 +11,7 @@ from metafun_jax.config import DataConfig, memory
 from metafun_jax.console import some
 from metafun_jax.core.scaling import Scaling
 from metafun_jax.data.classes import labelled_dataset
-from metafun_jax.data.dataset import Dataset, Spec
+from metafun_jax.data.dataset import Dataset, Rows, Spec
 from metafun_jax.data.splits import SPLITS, Groups, in_split, remember, split_groups
 from metafun_jax.data.tables import frequencies, roles, rows, tasks
 from metafun_jax.data.tables.cells import Kind, Table
@@ -23,7 +24,7 @@ from metafun_jax.data.tables.reading import (
     read_frame,
     read_table,
 )
-from metafun_jax.data.tables.regression import Rows, regression_dataset, with_forecast
+from metafun_jax.data.tables.regression import regression_dataset, with_forecast
 from metafun_jax.errors import MetaFunError
 
 
@@ -81,7 +82,9 @@ def load(config: DataConfig, spec: Spec | None) -> Dataset:
         x, task = spec.x_scaling.apply(x).astype(np.float32), group if config.task_column else None
         dataset = labelled_dataset(x, label, classes, split, config, spec, task)
         if config.sampled:
-            dataset = frequencies.as_samples(dataset, x, group, label, classes, split, config)
+            data = Rows(x, y, group, split)
+            sampler = functools.partial(frequencies.natural_sampler, data, label, classes)
+            dataset = dataclasses.replace(dataset, make_sampler=sampler)
     summary = (f"Read {table.name}", *dataset.summary, *_describe(Layout.of(spec)), *notes)
     return dataclasses.replace(dataset, summary=summary, memory=met)
 
