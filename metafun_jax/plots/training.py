@@ -30,20 +30,19 @@ def plot_learning_curve(rows: Sequence[Mapping[str, Any]], best_step: int, path:
 def plot_fit(
     grid: Float[np.ndarray, " grid"],
     mean: Float[np.ndarray, "iterations grid"],
-    std: Float[np.ndarray, "iterations grid"] | None,
+    band: Sequence[Float[np.ndarray, "iterations grid"]],
     context: Points,
     targets: Points,
     path: Path,
 ) -> None:
-    """The prediction after each iteration, with two stds either side."""
+    """The prediction after each iteration, with any `band` of a lower and an upper bound."""
     shown = np.unique(np.linspace(0, len(mean) - 1, _MOST_PANELS).round().astype(int))
     columns = min(len(shown), 3)
     with panels(path, math.ceil(len(shown) / columns), columns, share=True) as axes:
         for axis, count in zip(axes.flat, shown, strict=False):
             axis.plot(grid, mean[count], label="prediction")
-            if std is not None:
-                band = 2 * std[count]
-                axis.fill_between(grid, mean[count] - band, mean[count] + band, alpha=0.2)
+            if band:
+                axis.fill_between(grid, band[0][count], band[1][count], alpha=0.2, label="95%")
             axis.plot(*context, "ko", markersize=5, label="context")
             axis.plot(*targets, "x", color="grey", markersize=4, label="targets")
             axis.set_title(f"T = {count}")

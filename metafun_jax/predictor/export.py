@@ -14,11 +14,12 @@ from metafun_jax.data.dataset import Spec
 from metafun_jax.data.tables.encoding import Layout
 from metafun_jax.errors import MetaFunError
 from metafun_jax.files import check_output, local_path, replacing
-from metafun_jax.predictor.predictor import Predictor, checked_iters, load
+from metafun_jax.predictor.compiled import checked_iters
+from metafun_jax.predictor.predictor import Predictor, load
 from metafun_jax.runs.build import ModelFactory
 
 PLATFORMS = ("cpu", "cuda", "tpu")
-_MOST_ROUNDING = 1e-3  # Of a column's spread.
+_MOST_ROUNDING = 1e-3  # The share of a column's spread that float32 may round away.
 
 
 def export(
@@ -30,7 +31,8 @@ def export(
 ) -> jax.export.Exported:
     """The model with its weights and scaling inside, for one task of any size.
 
-    A regressor is called as (x_context, y_context, x_target) and returns {"mean", "std"}.
+    A regressor is called as (x_context, y_context, x_target) and returns {"mean", "std"},
+    whatever its likelihood. One with no uncertainty leaves out "std".
     A classifier is called as (x_context, y_context, x_target, class_mask), with labels from 0 to
     len(class_mask) - 1, and returns {"logits", "probs"}.
 
@@ -39,6 +41,9 @@ def export(
       output: a file to write it to. Only an earlier export is ever replaced.
       num_iters: iterations T. Defaults to the run's.
       model_factory: the one that the run directory was trained with, if any.
+
+    Returns:
+      A `jax.export.Exported`, to run with its `call` method.
     """
     path = None if output is None else _checked_output(output)
     predictor = (
@@ -72,7 +77,8 @@ def _lowered(predictor: Predictor, num_iters: int | None) -> jax.export.Exported
         prediction = model(x, y, x_target, class_mask=class_mask, num_iters=num_iters)
         if isinstance(prediction, Categorical):
             return {"logits": prediction.logits, "probs": prediction.probs}
-        return {name: value for name, value in vars(prediction).items() if value is not None}
+        mean, std = prediction
+        return {"mean": mean} if std is None else {"mean": mean, "std": std}
 
     context, targets, ways = jax.export.symbolic_shape("context, targets, ways")
     shape = jax.ShapeDtypeStruct
@@ -92,7 +98,7 @@ def _is_export(path: Path) -> bool:
 
 
 def _check_precision(spec: Spec) -> None:
-    """An export takes float32, where `predict` standardises in float64."""
+    """Refuses a column that float32 would blur. Only `predict` standardises in float64."""
     layout = Layout.of(spec) if spec.format["kind"] == "table" else None
     for side, scaling in (("inputs", spec.x_scaling), ("outputs", spec.y_scaling)):
         if scaling is None:

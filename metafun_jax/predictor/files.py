@@ -16,8 +16,8 @@ from metafun_jax.data.tables.encoding import Layout
 from metafun_jax.data.tables.reading import folded, read_table
 from metafun_jax.data.tables.writing import write_table
 from metafun_jax.errors import MetaFunError
-from metafun_jax.predictor import results
 from metafun_jax.predictor.predictor import Predictor
+from metafun_jax.predictor.results import ClassPrediction, check_probabilities
 
 
 class _Task(NamedTuple):
@@ -41,12 +41,13 @@ def predict_files(
     task = read(spec, context, target)
     adapted = predictor.adapt(task.x_context, task.y_context, num_iters)
     if adapted.classes is not None:
-        results.check_probabilities(len(task.x_target), len(adapted.classes), str(target))
+        check_probabilities(len(task.x_target), len(adapted.classes), str(target))
     result = adapted.predict(task.x_target)
-    if isinstance(result, results.ClassPrediction):
-        added = results.class_columns(*result)
-    else:
-        added = results.regression_columns(*result, _output_names(spec))
+    added = (
+        result.columns()
+        if isinstance(result, ClassPrediction)
+        else result.columns(_output_names(spec))
+    )
     write_table(pd.DataFrame(task.kept | added), output)
     return len(task.x_target)
 

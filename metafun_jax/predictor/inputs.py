@@ -1,5 +1,6 @@
 """From what users pass to the padded, standardised arrays that a model reads."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ import numpy as np
 from jaxtyping import Int
 
 from metafun_jax.console import warn
-from metafun_jax.core import Context
+from metafun_jax.core import Context, Distribution
 from metafun_jax.core.scaling import Scaling
 from metafun_jax.data.arrays import class_labels, numbers
 from metafun_jax.data.dataset import Spec
@@ -41,26 +42,18 @@ class Reader(NamedTuple):
     """How one task's context was read, which its targets must share."""
 
     spec: Spec  # With the context's spelling of dates.
-    now: float | None  # In a forecast, the time of the context's end.
+    now: float  # In a forecast, the time of the context's end. Otherwise it is NaN.
     task: Mapping[str, str]  # Its name in each task column that the context had.
 
     def targets(self, x: Any) -> np.ndarray:
         if self.spec.format["kind"] == "table":
-            from metafun_jax.predictor import frames
+            from metafun_jax.predictor.frames import task_of
 
-            frames.task_of(self.spec, x, "x_target", self.task)
+            task_of(self.spec, x, "x_target", self.task)
         x = encode_inputs(self.spec, x, "x_target")
-        if self.now is not None and (forecast := Forecast.of(self.spec)):
-            warn("x_target", forecast.out_of_reach(x[:, forecast.feature] - self.now))
-        return self.standardised(x)
-
-    def standardised(self, x: np.ndarray) -> np.ndarray:
-        """A forecast counts time from its context's end, so that float32 loses nothing of it."""
-        scaling = self.spec.x_scaling
-        if scaling and self.now is not None and (forecast := Forecast.of(self.spec)):
-            scaling = scaling._replace(shift=scaling.shift.copy())
-            scaling.shift[forecast.feature] = self.now
-        return standardised(x, scaling)
+        if forecast := Forecast.of(self.spec):
+            warn("x_target", forecast.out_of_reach(x, self.now))
+        return model_inputs(self.spec, x, self.now)
 
 
 class Classes(NamedTuple):
@@ -70,17 +63,26 @@ class Classes(NamedTuple):
     numbers: Int[np.ndarray, " classes"]
 
 
-def read_context(spec: Spec, x: Any, y: Any) -> tuple[Context, Reader, Classes | None]:
+def read_context(
+    spec: Spec, likelihood: type[Distribution] | None, x: Any, y: Any
+) -> tuple[Context, Reader, Classes | None]:
     """One task's padded context, and what its predictions need."""
     task: dict[str, str] = {}
-    given, now, classes = x, None, None
+    given, now, classes = x, math.nan, None
     if spec.format["kind"] == "table":
-        from metafun_jax.predictor import frames  # Other models have no need of pandas.
+        # This imports pandas, which is slow, and which other models do not need.
+        from metafun_jax.predictor.frames import check_series, read_one_task
 
-        spec, task = frames.read_one_task(spec, x)
+        spec, task = read_one_task(spec, x)
     x = encode_inputs(spec, x, "x_context")
     if spec.task == "regression":
-        y = standardised(numbers(y, "y_context", spec.y_dim), spec.y_scaling)
+        y = numbers(y, "y_context", spec.y_dim)
+        if likelihood and not (possible := np.asarray(likelihood.supports(y))).all():
+            raise MetaFunError(
+                f"y_context holds {y[~possible][0]!s}, which the {likelihood.__name__} likelihood "
+                "does not support"
+            )
+        y = standardised(y, spec.y_scaling)
     else:
         labels = class_labels(y, "y_context")
         classes = possible_classes(spec, np.unique(labels))
@@ -89,13 +91,13 @@ def read_context(spec: Spec, x: Any, y: Any) -> tuple[Context, Reader, Classes |
         raise MetaFunError(f"x_context has {len(x):,} points but y_context has {len(y):,}")
     if len(x) and (forecast := Forecast.of(spec)):
         now = x[:, forecast.feature].max()
-        frames.check_series(spec, given, x[:, forecast.feature], y)
-    reader = Reader(spec, now, task)
-    return padded_context(reader.standardised(x), y, classes and classes.numbers), reader, classes
+        check_series(spec, given, x[:, forecast.feature], y)
+    context = padded_context(model_inputs(spec, x, now), y, classes and classes.numbers)
+    return context, Reader(spec, now, task), classes
 
 
 def possible_classes(spec: Spec, labels: np.ndarray) -> Classes:
-    """A context's distinct `labels`. A sample of a task may lack some that all tasks share."""
+    """A context's distinct `labels`, and any classes that all tasks share but it lacks."""
     if not len(labels):
         raise MetaFunError("the context is empty; a classifier needs an example of each class")
     if not (shared := list(spec.shared_classes or ())):
@@ -107,6 +109,18 @@ def possible_classes(spec: Spec, labels: np.ndarray) -> Classes:
         numbers = np.concatenate([numbers, lacking])
     order = np.argsort(labels)
     return Classes(labels[order], numbers[order].astype(np.int32))
+
+
+def model_inputs(spec: Spec, x: np.ndarray, now: float | np.ndarray = math.nan) -> np.ndarray:
+    """Standardised inputs. A forecast's time counts from `now`, so float32 loses none of it.
+
+    `now` is the end of the context, for all rows or for each. It is NaN where there is no context.
+    """
+    result = standardised(x, spec.x_scaling)
+    if spec.x_scaling and (forecast := Forecast.of(spec)):
+        ahead = np.nan_to_num(forecast.ahead(x, now))
+        result[:, forecast.feature] = ahead / spec.x_scaling.scale[forecast.feature]
+    return result
 
 
 def standardised(values: np.ndarray, scaling: Scaling | None) -> np.ndarray:

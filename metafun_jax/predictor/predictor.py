@@ -2,30 +2,24 @@
 
 import dataclasses
 import functools
-import numbers
 import os
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
-from jaxtyping import Array
 
 from metafun_jax.config.training import Checkpoint
-from metafun_jax.core import Context, Prediction
-from metafun_jax.errors import MetaFunError
 from metafun_jax.layers import State
 from metafun_jax.models import Model
-from metafun_jax.models.structure import Variables
 from metafun_jax.models.wrappers import Scaled
-from metafun_jax.predictor import inputs
-from metafun_jax.predictor.results import Result, to_result
+from metafun_jax.predictor.compiled import CompiledModel, checked_iters, chunks, joined
+from metafun_jax.predictor.inputs import Classes, Reader, bucket, padded, read_context
+from metafun_jax.predictor.results import ClassPrediction, RegressionPrediction
 from metafun_jax.runs.build import ModelFactory
 from metafun_jax.runs.trained import TrainedRun
 
 if TYPE_CHECKING:
     import pandas as pd
-
-MAX_ITERS = 100_000
 
 
 def load(
@@ -34,27 +28,26 @@ def load(
     checkpoint: Checkpoint = "best",
     model_factory: ModelFactory | None = None,
 ) -> "Predictor":
-    """Opens a run. It needs neither the training data nor its original path, and runs no code."""
+    """Opens a run. It needs neither the training data nor its original path, and runs no code.
+
+    Args:
+      workdir: the run directory.
+      checkpoint: which weights to use: "best", "latest" or "initial".
+      model_factory: the one that the run was trained with, if any.
+
+    Returns:
+      A `Predictor`, as in `mean, std = load("runs/a").predict(x_context, y_context, x_target)`.
+    """
     return Predictor(TrainedRun.open(workdir, checkpoint, model_factory))
 
 
-class Predictor:
-    """A trained model with its preprocessing. Inputs are padded, so sizes share compilations."""
+class Predictor(CompiledModel):
+    """A trained model with its preprocessing. Inputs are padded, so sizes share compilations.
 
-    def __init__(self, run: TrainedRun):
-        self.config, self.spec, self.step = run.record.config, run.record.spec, run.step
-        self._structure = structure = run.structure
-        self.weights = jax.device_put(run.weights)
-
-        def adapt(weights: Variables, context: Context, num_iters: int | None) -> State:
-            return structure(weights).adapt(context, num_iters=num_iters)
-
-        def predict(weights: Variables, state: State, x: Array) -> Prediction:
-            return structure(weights).predict(state, x)
-
-        # These take and give standardised, padded arrays, with any batch axes.
-        self.compiled_adapt = jax.jit(adapt, static_argnums=2)
-        self.compiled_predict = jax.jit(predict)
+    Attributes:
+      config: the run's flags.
+      step: the training step of the weights.
+    """
 
     @functools.cached_property
     def model(self) -> Model:
@@ -65,24 +58,43 @@ class Predictor:
         return Scaled(model, spec.x_scaling, spec.y_scaling)
 
     def adapt(self, x_context: Any, y_context: Any, num_iters: int | None = None) -> "Adapted":
-        """Learns one task, to predict any number of times. An empty context gives the prior."""
-        context, reader, classes = inputs.read_context(self.spec, x_context, y_context)
+        """Learns one task. In regression, an empty context gives the prior.
+
+        Args:
+          x_context: (points, inputs), or a data frame or images if the model was trained on them.
+          y_context: (points, outputs) numbers, or (points,) labels.
+          num_iters: iterations T. Defaults to the run's.
+
+        Returns:
+          An `Adapted`, whose `predict` can be called any number of times.
+        """
+        context, reader, classes = read_context(self.spec, self.likelihood, x_context, y_context)
         state = self.compiled_adapt(self.weights, context, checked_iters(num_iters))
         return Adapted(self, state, reader, classes)
 
     def predict(
         self, x_context: Any, y_context: Any, x_target: Any, num_iters: int | None = None
-    ) -> Result:
-        """`adapt`, then predict: `.mean` and `.std`, or `.labels`, `.probs` and `.classes`."""
+    ) -> RegressionPrediction | ClassPrediction:
+        """`adapt(x_context, y_context, num_iters).predict(x_target)`."""
         return self.adapt(x_context, y_context, num_iters).predict(x_target)
 
     def predict_table(
         self, context: "pd.DataFrame", target: "pd.DataFrame", num_iters: int | None = None
     ) -> "pd.DataFrame":
-        """`target` with the columns that `metafun predict` adds. The frames may hold many tasks."""
-        from metafun_jax.predictor import tables  # Arrays have no need of pandas.
+        """Predicts the rows of any number of tasks, with a model that was trained on a table.
 
-        return tables.predict_frames(self, context, target, num_iters)
+        Args:
+          context: labelled rows, with the columns of the training table.
+          target: the rows to predict. They need no outputs or labels.
+          num_iters: iterations T. Defaults to the run's.
+
+        Returns:
+          `target` with the columns that `metafun predict` adds.
+        """
+        # This imports pandas, which is slow, and which predicting from arrays does not need.
+        from metafun_jax.predictor.tables import predict_frames
+
+        return predict_frames(self, context, target, num_iters)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,32 +103,32 @@ class Adapted:
 
     predictor: Predictor
     state: State
-    reader: inputs.Reader
-    possible: inputs.Classes | None
+    reader: Reader
+    possible: Classes | None
 
     @property
     def classes(self) -> np.ndarray | None:
+        """The labels that the task can have, sorted, or None in regression."""
         return None if self.possible is None else self.possible.names
 
-    def predict(self, x_target: Any) -> Result:
-        predictor = self.predictor
-        x = self.reader.targets(x_target)
+    def predict(self, x_target: Any) -> RegressionPrediction | ClassPrediction:
+        """Predicts the task at new inputs.
+
+        Args:
+          x_target: inputs in the form of the context's.
+
+        Returns:
+          A `RegressionPrediction` or a `ClassPrediction`, of NumPy arrays.
+        """
+        predictor, x = self.predictor, self.reader.targets(x_target)
         # Blocks of one size bound the memory and share one compilation.
-        most = 256 if x.ndim > 2 else 4096 if self.classes is None else 1024
-        size = min(inputs.bucket(len(x)), most)
+        most = 256 if x.ndim > 2 else 4096 if self.possible is None else 1024
+        size = min(bucket(len(x)), most)
         blocks = [
-            predictor.compiled_predict(
-                predictor.weights, self.state, inputs.padded(x[i : i + size], size)
-            )
-            for i in range(0, max(len(x), 1), size)
+            predictor.compiled_predict(predictor.weights, self.state, padded(block, size))
+            for block in chunks(x, size)
         ]
-        prediction = jax.tree.map(lambda *parts: np.concatenate(parts)[: len(x)], *blocks)
-        return to_result(prediction, predictor.spec, self.possible)
-
-
-def checked_iters(num_iters: int | None) -> int | None:
-    if num_iters is not None and not (
-        isinstance(num_iters, numbers.Integral) and 0 <= num_iters <= MAX_ITERS
-    ):
-        raise MetaFunError(f"num_iters={num_iters} must be a whole number from 0 to {MAX_ITERS:,}")
-    return num_iters
+        prediction = joined(blocks, slice(len(x)))
+        if self.possible is None:
+            return RegressionPrediction.of(prediction, predictor.spec.y_scaling)
+        return ClassPrediction.of(prediction.logits, self.possible)

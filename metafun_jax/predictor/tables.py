@@ -18,17 +18,16 @@ from metafun_jax.data.tables.forecast import Forecast
 from metafun_jax.data.tables.reading import read_table
 from metafun_jax.data.tables.writing import write_table
 from metafun_jax.errors import MetaFunError
-from metafun_jax.predictor import frames, inputs
-from metafun_jax.predictor.batches import predict_tasks
-from metafun_jax.predictor.predictor import Predictor, checked_iters
-from metafun_jax.predictor.results import (
-    ClassPrediction,
-    RegressionPrediction,
-    check_probabilities,
-    class_columns,
-    regression_columns,
-    to_result,
+from metafun_jax.predictor.compiled import CompiledModel, checked_iters, joined, predict_tasks
+from metafun_jax.predictor.frames import check_series
+from metafun_jax.predictor.inputs import (
+    Classes,
+    model_inputs,
+    padded_context,
+    possible_classes,
+    standardised,
 )
+from metafun_jax.predictor.results import ClassPrediction, RegressionPrediction, check_probabilities
 
 
 @dataclasses.dataclass
@@ -39,27 +38,28 @@ class _Side:
     x: np.ndarray
     tasks: list[Int[np.ndarray, " rows"]]
     notes: Notes
+    now: Any = np.nan  # In a forecast, the end of the context of each row's task.
 
 
 def predict_files(
-    predictor: Predictor, context: Path, target: Path, output: Path, num_iters: int | None
+    model: CompiledModel, context: Path, target: Path, output: Path, num_iters: int | None
 ) -> int:
     """Writes the target table with its predictions, and returns how many rows it has."""
-    names = Layout.of(predictor.spec).names
+    names = Layout.of(model.spec).names
     known, asked = (Table(read_table(path, names), str(path)) for path in (context, target))
-    frame = _beside(asked.frame, _predict(predictor, known, asked, num_iters), asked.name)
+    frame = _beside(asked.frame, _predict(model, known, asked, num_iters), asked.name)
     write_table(frame, output)
     return len(frame)
 
 
 def predict_frames(
-    predictor: Predictor, context: Any, target: Any, num_iters: int | None
+    model: CompiledModel, context: Any, target: Any, num_iters: int | None
 ) -> pd.DataFrame:
     for name, frame in (("context", context), ("target", target)):
         if not isinstance(frame, pd.DataFrame):
             raise MetaFunError(f"{name} must be a pandas DataFrame; `predict` takes arrays")
     known, asked = Table.of(context, "context"), Table.of(target, "target")
-    return _beside(target, _predict(predictor, known, asked, num_iters), "target")
+    return _beside(target, _predict(model, known, asked, num_iters), "target")
 
 
 def _beside(frame: pd.DataFrame, added: dict[str, Any], name: str) -> pd.DataFrame:
@@ -69,10 +69,10 @@ def _beside(frame: pd.DataFrame, added: dict[str, Any], name: str) -> pd.DataFra
 
 
 def _predict(
-    predictor: Predictor, context: Table, target: Table, num_iters: int | None
+    model: CompiledModel, context: Table, target: Table, num_iters: int | None
 ) -> dict[str, Any]:
     """The columns to add to the targets."""
-    layout = Layout.of(predictor.spec).spelled_as(target, context)
+    layout = Layout.of(model.spec).spelled_as(target, context)
     num_iters = checked_iters(num_iters)
     context_notes, target_notes = Notes(), Notes()
     columns = _task_columns(layout, context, target)
@@ -87,7 +87,7 @@ def _predict(
     known = _Side(context, layout.features(context, context_notes), context_tasks, context_notes)
     asked = _Side(target, layout.features(target, target_notes), target_tasks, target_notes)
     if layout.forecast:
-        frames.check_series(predictor.spec, context, known.x[:, layout.forecast.feature], y)
+        check_series(model.spec, context, known.x[:, layout.forecast.feature], y)
 
     if new := [name for name, own in zip(names, context_tasks, strict=True) if not len(own)]:
         lack = f"no rows for {' / '.join(columns)} {some(new)}" if columns else "no labelled rows"
@@ -95,16 +95,16 @@ def _predict(
             raise MetaFunError(f"{context.name} has {lack}; add an example of each class")
         context_notes.append(f"there are {lack}, so the prediction is that for any task")
     if layout.label:
-        added = _classify(predictor, layout, known, asked, num_iters)
+        added = _classify(model, layout, known, asked, num_iters)
     else:
-        added = _regress(predictor, layout, known, y, asked, num_iters)
+        added = _regress(model, layout, known, y, asked, num_iters)
     warn(context.name, context_notes)
     warn(target.name, target_notes)
     return added
 
 
 def _task_columns(layout: Layout, context: Table, target: Table) -> list[str]:
-    """Those that both tables have. For a single task they need none."""
+    """The task columns that both tables have. Tables of a single task need none."""
     shared = tasks.present(target, tasks.present(context, layout.task))
     for table, other in ((context, target), (target, context)):
         if (own := tasks.present(table, layout.task)) == shared:
@@ -137,76 +137,76 @@ def _tasks(columns: list[str], context: Table, target: Table) -> tuple[list, lis
 
 
 def _regress(
-    predictor: Predictor,
+    model: CompiledModel,
     layout: Layout,
     known: _Side,
     y: np.ndarray,
     asked: _Side,
     num_iters: int | None,
 ) -> dict[str, np.ndarray]:
-    spec = predictor.spec
-    if layout.forecast:
-        assert spec.x_scaling is not None
-        _from_now(layout.forecast, known, asked, spec.x_scaling.shift[layout.forecast.feature])
-    else:
-        for column, values in zip(layout.outputs, y.T, strict=True):
+    spec, likelihood = model.spec, model.likelihood
+    for column, values in zip(layout.outputs, y.T, strict=True):
+        if likelihood and not (possible := np.asarray(likelihood.supports(values))).all():
+            problem = f"is a value that the {likelihood.__name__} likelihood does not support"
+            known.table.refuse(column.name, ~possible, problem)
+        if not layout.forecast:
             column.note_far(values, known.notes)
-    x, x_target = (inputs.standardised(side.x, spec.x_scaling) for side in (known, asked))
-    y = inputs.standardised(y, spec.y_scaling)
-    contexts = [inputs.padded_context(x[own], y[own], None) for own in known.tasks]
-
-    (mean, std), has_std = np.empty((2, len(x_target), spec.y_dim)), True
-    for _, own, prediction in predict_tasks(predictor, contexts, x_target, asked.tasks, num_iters):
-        result = to_result(prediction, spec, None)
-        assert isinstance(result, RegressionPrediction)
-        mean[own], std[own], has_std = result.mean, result.std, result.std is not None
+    if layout.forecast:
+        _keep_latest(layout.forecast, known, asked)
+    if not asked.tasks:  # A table with no rows still gains the model's columns.
+        known.tasks = asked.tasks = [np.arange(0)]
+    x, x_target = (model_inputs(spec, side.x, side.now) for side in (known, asked))
+    y = standardised(y, spec.y_scaling)
+    contexts = [padded_context(x[own], y[own], None) for own in known.tasks]
+    blocks = predict_tasks(model, contexts, x_target, asked.tasks, num_iters)
+    _, places, parts = zip(*blocks, strict=True)
+    prediction = joined(parts, np.argsort(np.concatenate(places)))
     names = [column.name for column in layout.outputs]
-    return regression_columns(mean, std if has_std else None, names)
+    return RegressionPrediction.of(prediction, spec.y_scaling).columns(names)
 
 
-def _from_now(forecast: Forecast, known: _Side, asked: _Side, now: float) -> None:
-    """Keeps each task's latest rows, and moves the last to `now`, so float32 loses nothing."""
-    past, future = known.x[:, forecast.feature], asked.x[:, forecast.feature]
-    ahead = np.full(len(future), np.nan)
+def _keep_latest(forecast: Forecast, known: _Side, asked: _Side) -> None:
+    """Cuts each task's context to the rows that the model reads, and notes where it ends."""
+    time = known.x[:, forecast.feature]
+    known.now, asked.now = (np.full(len(side.x), np.nan) for side in (known, asked))
     for task, (own, targets) in enumerate(zip(known.tasks, asked.tasks, strict=True)):
         if len(own):
-            known.tasks[task] = own = own[np.argsort(past[own], kind="stable")[-forecast.window :]]
-            ahead[targets] = future[targets] - past[own[-1]]
-            past[own] = past[own] - past[own[-1]] + now
-    future[:] = np.nan_to_num(ahead) + now
-    asked.notes += forecast.out_of_reach(ahead)
+            known.tasks[task] = own = own[np.argsort(time[own], kind="stable")[-forecast.window :]]
+            known.now[own] = asked.now[targets] = time[own[-1]]
+    asked.notes += forecast.out_of_reach(asked.x, asked.now)
 
 
 def _classify(
-    predictor: Predictor, layout: Layout, known: _Side, asked: _Side, num_iters: int | None
+    model: CompiledModel, layout: Layout, known: _Side, asked: _Side, num_iters: int | None
 ) -> dict[str, Any]:
-    spec = predictor.spec
+    spec = model.spec
     label, names = rows.groups(known.table, [layout.label], known.notes)
     originals = known.table[layout.label].iloc[np.unique(label, return_index=True)[1]]
-    every = inputs.possible_classes(spec, names)
+    every = possible_classes(spec, names)
     label, shared = np.searchsorted(every.names, names)[label], len(spec.shared_classes or ())
     check_probabilities(len(asked.x), len(every.names), asked.table.name)
-    x, x_target = (inputs.standardised(side.x, spec.x_scaling) for side in (known, asked))
+    x, x_target = (model_inputs(spec, side.x) for side in (known, asked))
     classes, contexts = [], []
+    # Shared classes keep their numbers in every task. A task's others are numbered after them.
     for own in known.tasks:
         possible = np.union1d(label[own], np.flatnonzero(every.numbers < shared))
         numbers = every.numbers[possible]
         numbers[numbers >= shared] = shared + np.arange(np.sum(numbers >= shared))
-        classes.append(inputs.Classes(possible, numbers))
+        classes.append(Classes(possible, numbers))
         y = numbers[np.searchsorted(possible, label[own])]
-        contexts.append(inputs.padded_context(x[own], y, numbers))
+        contexts.append(padded_context(x[own], y, numbers))
 
     # A class that a task cannot have keeps probability 0.
     probs = np.zeros((len(x_target), len(every.names)), np.float32)
     predicted = np.zeros(len(x_target), int)
-    for task, own, output in predict_tasks(predictor, contexts, x_target, asked.tasks, num_iters):
-        result = to_result(output, spec, classes[task])
-        assert isinstance(result, ClassPrediction)
+    for task, own, output in predict_tasks(model, contexts, x_target, asked.tasks, num_iters):
+        result = ClassPrediction.of(output.logits, classes[task])
         predicted[own], probs[np.ix_(own, result.classes)] = result.labels, result.probs
+    # Labels keep the type of the context's column, also for a shared class that it lacks.
     lacking = np.setdiff1d(every.names, names)
     if len(lacking):
         typed = like(np.array(originals.tolist()), lacking.astype(str))
         originals = pd.Series([*originals, *typed.tolist()])
         originals = originals.astype(str) if originals.dtype == object else originals
     place = pd.Index([*names, *lacking]).get_indexer(every.names)
-    return class_columns(originals.array[place[predicted]], probs, every.names)
+    return ClassPrediction(originals.array[place[predicted]], probs, every.names).columns()

@@ -1,11 +1,13 @@
 """All that a training run shows: its record, metrics, progress bar, callback and plots."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
 import rich.console
 import rich.progress
+from jaxtyping import Array
 
 from metafun_jax.console import say
 from metafun_jax.core.scaling import Scaling
@@ -93,15 +95,20 @@ class Reporter:
         targets = episode.x_target[episode.target_mask], episode.y_target[episode.target_mask]
         x = np.concatenate([context[0], targets[0]])
         grid = np.linspace(x.min(), x.max(), 200, dtype=np.float32)[:, None]
-        mean, std = jax.device_get(
-            jax.jit(lambda weights: structure(weights)(*context, grid, history=True))(best)
+
+        @jax.jit
+        def curves(weights: Arrays) -> list[Array]:
+            prediction = structure(weights)(*context, grid, history=True)
+            bounds = () if prediction.std is None else (0.025, 0.975)
+            return [prediction.mean, *map(prediction.quantile, bounds)]
+
+        def restore(values: Any, scaling: Scaling | None) -> np.ndarray:
+            values = np.asarray(values)
+            return (scaling.inverse().apply(values) if scaling else values)[..., 0]
+
+        mean, *band = (restore(curve, spec.y_scaling) for curve in curves(best))
+        known, asked = (
+            (restore(x, spec.x_scaling), restore(y, spec.y_scaling)) for x, y in (context, targets)
         )
-        unscaled = Scaling(np.zeros(1), np.ones(1))
-        x_scaling, y_scaling = spec.x_scaling or unscaled, spec.y_scaling or unscaled
-
-        def restore(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            return x_scaling.inverse().apply(x)[..., 0], y_scaling.inverse().apply(y)[..., 0]
-
-        std = None if std is None else std[..., 0] * y_scaling.scale
         with replacing(self.record.config.workdir / FIT) as path:
-            plot_fit(*restore(grid, mean), std, restore(*context), restore(*targets), path)
+            plot_fit(restore(grid, spec.x_scaling), mean, band, known, asked, path)

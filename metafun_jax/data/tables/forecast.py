@@ -38,8 +38,17 @@ class Forecast:
                 "would, and no training task did; name each row's task, or average those rows"
             )
 
-    def out_of_reach(self, ahead: Float[np.ndarray, " targets"]) -> list[str]:
-        """Notes on the targets that training never asked for, by their lead on the context."""
+    def ahead(
+        self, x: Float[np.ndarray, "rows inputs"], now: float | np.ndarray
+    ) -> Float[np.ndarray, " rows"]:
+        """How long after `now` each row is, in the order column's units."""
+        return x[:, self.feature] - now
+
+    def out_of_reach(
+        self, x: Float[np.ndarray, "rows inputs"], now: float | np.ndarray
+    ) -> list[str]:
+        """Notes on the targets `x` that lie where training never asked for a forecast."""
+        ahead = self.ahead(x, now)
         cases = {
             f"more than the horizon, {self.horizon:g}, after": ahead > self.horizon * SLACK,
             "not after": ahead <= 0,
@@ -55,7 +64,7 @@ class Forecast:
 def in_doubled_task(
     task: Int[np.ndarray, " rows"], time: Float[np.ndarray, " rows"]
 ) -> Bool[np.ndarray, " rows"]:
-    """Which rows are in a task that repeats too many of its times for that to be a slip."""
+    """Which rows are in a task that repeats its times twice or more, and in a fifth of its rows."""
     order, sizes = np.lexsort([time, task]), np.bincount(task)
     repeated = order[1:][(np.diff(task[order]) == 0) & (np.diff(time[order]) == 0)]
     repeats = np.bincount(task[repeated], minlength=len(sizes))
