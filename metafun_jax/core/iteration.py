@@ -54,7 +54,7 @@ def iterate(
 
 def represent(
     pool: Pool,
-    initial: Float[ArrayLike, "..."] | int,
+    initial: Float[Array, "..."] | float | int,
     total: Float[Array, "context ..."],
     step_size: ArrayLike,
 ) -> Float[Array, "queries ..."]:

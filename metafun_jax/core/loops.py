@@ -33,18 +33,18 @@ class Loop(NamedTuple):
         if count and self.warm_start is None:
             later = unroll(step, first, count - 1, history=history, inline=self.inline)
             return jnp.concatenate([start[None], later]) if history else later
-        if count:
-            start = jax.lax.stop_gradient(self._warm_up(step, start, 2 * count))
+        if count and self.warm_start is not None:
+            start = jax.lax.stop_gradient(self._warm_up(step, start, self.warm_start, 2 * count))
         return unroll(step, start, count, history=history, inline=self.inline)
 
-    def _warm_up(self, step: Callable[[Array], Array], start: Array, most: int) -> Array:
+    def _warm_up(self, step: Callable, start: Array, count: ArrayLike, most: int) -> Array:
         def step_if_due(done: Array, value: Array) -> Array:
-            return jnp.where(done < self.warm_start, step(value), value)
+            return jnp.where(done < count, step(value), value)
 
         # In a loop of unknown length, a GPU would wait for the host after every step.
         return jax.lax.platform_dependent(
             cuda=lambda: jax.lax.fori_loop(0, most, step_if_due, start, unroll=self.inline),
-            default=lambda: jax.lax.fori_loop(0, self.warm_start, lambda _, v: step(v), start),
+            default=lambda: jax.lax.fori_loop(0, count, lambda _, value: step(value), start),
         )
 
 

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from metafun_jax.core import Distribution, masked_mean
 from metafun_jax.core.episode import Episode
-from metafun_jax.layers.learner import Learner, map_tasks
+from metafun_jax.layers.learner import Learner, State, map_tasks
 from metafun_jax.layers.mlp import split_key
 from metafun_jax.models.objective import Objective, mean_loss
 
@@ -59,7 +59,15 @@ class Model(Learner):
         adapt_key, predict_key = split_key(key, 2)
         state = self.adapt(episode.context, key=adapt_key)
         prediction = self.predict(state, episode.x_target, key=predict_key)
-        return masked_mean(prediction.loss(*episode.labels(episode.y_target)), episode.target_mask)
+        losses = self.point_losses(prediction, *episode.labels(episode.y_target))
+        return masked_mean(losses, episode.target_mask) + self.state_penalty(state)
+
+    def point_losses(self, prediction: Any, *labels: Array) -> Float[Array, " points"]:
+        return prediction.loss(*labels)
+
+    def state_penalty(self, state: State) -> Float[Array, ""] | float:
+        """The part of `task_loss` that depends on the adaptation alone."""
+        return 0.0
 
     def penalty(self) -> Float[Array, ""] | float:
         """The part of the loss that depends on the weights alone."""

@@ -1,7 +1,6 @@
 """What the MetaFun regressor and classifier share."""
 
 from collections.abc import Callable
-from typing import Any
 
 from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
@@ -25,9 +24,6 @@ class MetaFun(Iterative, Model):
     config: MetaFunConfig
     encoder: FunctionalEncoder
     objective: Objective
-
-    def point_losses(self, prediction: Any, *labels: Array) -> Float[Array, " points"]:
-        return prediction.loss(*labels)
 
     def losses(self, episodes: Episode, key: PRNGKeyArray | None) -> Float[Array, "*batch"]:
         return self.objective.losses(self, episodes, self.point_losses, key)

@@ -91,9 +91,10 @@ class Objective:
 
     def warm_start(self, num_iters: int, key: PRNGKeyArray | None) -> Int[Array, ""] | None:
         """The extra iterations that the loss with this key begins with, if it ever has any."""
+        _, key, _ = _keys(key)
         if key is None or not self.warm_starts or not self.anytime:
             return None
-        draw = jax.random.uniform(_keys(key)[1]) / self.warm_starts
+        draw = jax.random.uniform(key) / self.warm_starts
         return jnp.where(draw < 1, 1 + (2 * num_iters * draw).astype(int), 0)
 
     def _scored_points(self, episode: Episode) -> tuple[Array, Array, Float[Array, " points"]]:

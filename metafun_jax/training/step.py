@@ -119,7 +119,7 @@ class Stepper:
 
     def _warm_start(self, step: ArrayLike) -> Array | None:
         model, key = self.structure(self.structure.shapes), self._key(_NOISE_STREAM, step)
-        return model.objective and model.objective.warm_start(model.num_iters, key)
+        return model.objective.warm_start(model.num_iters, key) if model.objective else None
 
     def _steps(self, state: TrainState, item: Sampler, count: Int[Array, ""]) -> TrainState:
         return jax.lax.fori_loop(0, count, lambda _, state: self._step(state, item), state)

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from metafun_jax.config.baselines import ANPConfig
 from metafun_jax.core import Context, Gaussian, attention
 from metafun_jax.core.pooling import Weights, operator
+from metafun_jax.layers.encoder import Memory
 from metafun_jax.layers.mlp import MLP, dense
 from metafun_jax.models.base import Model
 from metafun_jax.models.baselines.parts import input_mlp
@@ -84,18 +85,17 @@ class ANP(Model):
 
     def adapt_task(
         self, context: Context, num_iters: int, history: bool, key: PRNGKeyArray | None
-    ) -> tuple[tuple[Array, Array], Array]:
+    ) -> tuple[Memory, Array]:
         embedded = self.embed(context.x)
         r = self.encoder(jnp.concatenate([context.x, context.y], -1))
         for layer in self.self_attention:
             r = layer(r, embedded, context.mask)
-        return (embedded, context.mask), r[None] if history else r
+        return Memory(embedded, context.mask, None), r[None] if history else r
 
     def predict_task(
-        self, memory: tuple[Array, Array], adapted: Array, x: Array, key: PRNGKeyArray | None
+        self, memory: Memory, adapted: Array, x: Array, key: PRNGKeyArray | None
     ) -> Gaussian:
-        keys, mask = memory
         embedded = self.embed(x)
-        r = self.cross_attention(embedded, keys, adapted, mask)
+        r = self.cross_attention(embedded, memory.keys, adapted, memory.mask)
         raw = self.decoder(jnp.concatenate([r, embedded, x], -1))
         return Gaussian.from_raw(raw, self.config.min_std)

@@ -6,11 +6,9 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from metafun_jax.config.baselines import FeatureClassifierConfig
 from metafun_jax.core import Categorical, Context, masked_mean, zero_padding
-from metafun_jax.core.episode import Episode
 from metafun_jax.errors import MetaFunError
-from metafun_jax.layers import State
 from metafun_jax.layers.metric import Statistic, unit
-from metafun_jax.layers.mlp import dropout, split_key
+from metafun_jax.layers.mlp import dropout
 from metafun_jax.models.base import Model
 
 _STATISTICS_ROWS = 20_000  # Enough to estimate a mean and a spread.
@@ -49,16 +47,8 @@ class FeatureClassifier(Model):
             raise MetaFunError("a classifier's context needs a class_mask, or pass ways=")
         return zero_padding(self.features(x, key), mask), context.one_hot(), class_mask
 
-    def state_penalty(self, state: State) -> Float[Array, ""] | float:
-        """The part of an episode's loss that depends on the adaptation alone."""
-        return 0.0
-
-    def task_loss(self, episode: Episode, key: PRNGKeyArray | None) -> Float[Array, ""]:
-        adapt_key, predict_key = split_key(key, 2)
-        state = self.adapt(episode.context, key=adapt_key)
-        prediction = self.predict(state, episode.x_target, key=predict_key)
-        losses = prediction.loss(episode.y_target, self.config.label_smoothing)
-        return masked_mean(losses, episode.target_mask) + self.state_penalty(state)
+    def point_losses(self, prediction: Categorical, *labels: Array) -> Float[Array, " points"]:
+        return prediction.loss(labels[0], self.config.label_smoothing)
 
     def normalized[Points: (Array, np.ndarray)](self, x: Points) -> Points:
         return unit(x) if self.config.normalize else x

@@ -1,6 +1,7 @@
 """Rusu et al., "Meta-Learning with Latent Embedding Optimization" (2019)."""
 
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +24,11 @@ _INITIAL_STD = 0.05  # Of the codes and of the weights.
 
 Codes = Float[Array, "ways latent"]
 ClassWeights = Float[Array, "ways width"]
+
+
+class _Memory(NamedTuple):
+    class_mask: Bool[Array, " ways"]
+    penalty: Float[Array, ""]
 
 
 class RelationNetwork(nnx.Module):
@@ -74,7 +80,7 @@ class LEO(FeatureClassifier):
 
     def adapt_task(
         self, context: Context, num_iters: int, history: bool, key: PRNGKeyArray | None
-    ) -> tuple[tuple[Array, Array], ClassWeights]:
+    ) -> tuple[_Memory, ClassWeights]:
         config = self.config
         dropout_key, code_key, weight_key = split_key(key, 3)
         x, one_hot, class_mask = self.read(context, dropout_key)
@@ -95,18 +101,16 @@ class LEO(FeatureClassifier):
         codes = descend(lambda codes: loss(decode(codes)), start, steps, num_iters, history)
         moved = jax.lax.stop_gradient(codes[-1] if history else codes) - start
         penalties = config.kl_weight * _divergence(raw) + config.encoder_weight * moved**2
-        memory = class_mask, masked_mean(penalties, class_mask).mean()
+        memory = _Memory(class_mask, masked_mean(penalties, class_mask).mean())
         return memory, jax.vmap(fine_tuned)(codes) if history else fine_tuned(codes)
 
     def predict_task(
-        self, memory: tuple[Array, Array], adapted: ClassWeights, x: Array, key: PRNGKeyArray | None
+        self, memory: _Memory, adapted: ClassWeights, x: Array, key: PRNGKeyArray | None
     ) -> Categorical:
-        class_mask, _ = memory
-        return Categorical.masked(self.features(x, key) @ adapted.T, class_mask)
+        return Categorical.masked(self.features(x, key) @ adapted.T, memory.class_mask)
 
     def state_penalty(self, state: State) -> Float[Array, ""]:
-        _, penalty = state.memory
-        return penalty
+        return state.memory.penalty
 
     def penalty(self) -> Float[Array, ""]:
         return self.config.orthogonality_weight * orthogonality_penalty(self.decoder.kernel[...])

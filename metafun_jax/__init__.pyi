@@ -1,0 +1,32 @@
+from .config import ClassifierConfig as ClassifierConfig
+from .config import Config as Config
+from .config import RegressorConfig as RegressorConfig
+from .config import configure as configure
+from .core import Categorical as Categorical
+from .core import Context as Context
+from .core import Distribution as Distribution
+from .core.episode import Episode as Episode
+from .core.likelihoods import Bernoulli as Bernoulli
+from .core.likelihoods import Gaussian as Gaussian
+from .core.likelihoods import NegativeBinomial as NegativeBinomial
+from .core.likelihoods import StudentT as StudentT
+from .data.custom import numpy_episodes as numpy_episodes
+from .errors import Diverged as Diverged
+from .errors import Interrupted as Interrupted
+from .errors import MetaFunError as MetaFunError
+from .errors import RunBusy as RunBusy
+from .evaluation.evaluate import evaluate as evaluate
+from .layers import FunctionalEncoder as FunctionalEncoder
+from .models import MetaFunClassifier as MetaFunClassifier
+from .models import MetaFunRegressor as MetaFunRegressor
+from .models import Model as Model
+from .models import Objective as Objective
+from .predictor import load as load
+from .predictor.export import export as export
+from .studies.compare import compare as compare
+from .studies.iterations import iterations as iterations
+from .studies.search import search as search
+from .training.loop import train as train
+from .training.optimizer import add_input_decay as add_input_decay
+
+__version__: str
