@@ -136,13 +136,11 @@ def test_a_part_of_the_wrong_size_is_named():
         run(MetaFunClassifier, 4, y=LABELS, ways=3, pooling=two_heads())
 
 
-def test_the_objective_never_skips_an_overridden_adapt_task():
-    class Own(MetaFunRegressor):
-        def adapt_task(self, context, *rest):
-            return super().adapt_task(context._replace(y=-context.y), *rest)
-
-    with pytest.raises(MetaFunError, match="override prepare"):
-        jax.eval_shape(lambda: Own(4, 1, SMALL, rngs=nnx.Rngs(0)).loss(Episode(X, Y, X, Y)))
+@pytest.mark.parametrize("name, remedy", [("adapt_task", "prepare"), ("task_loss", "point_losses")])
+def test_the_objective_never_skips_an_overridden_method(name, remedy):
+    own = type("Own", (MetaFunRegressor,), {name: lambda *arguments: 0.0})
+    with pytest.raises(MetaFunError, match=f"skip your {name}; override {remedy}"):
+        jax.eval_shape(lambda: own(4, 1, SMALL, rngs=nnx.Rngs(0)).loss(Episode(X, Y, X, Y)))
 
 
 def test_tabulate_lists_the_layers(regressor, classifier):

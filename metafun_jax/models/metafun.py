@@ -8,6 +8,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from metafun_jax.config.metafun import MetaFunConfig
 from metafun_jax.core.episode import Episode
 from metafun_jax.core.penalties import l2_penalty
+from metafun_jax.errors import MetaFunError
 from metafun_jax.layers import initial
 from metafun_jax.layers.encoder import FunctionalEncoder
 from metafun_jax.layers.learner import Iterative
@@ -26,6 +27,8 @@ class MetaFun(Iterative, Model):
     objective: Objective
 
     def losses(self, episodes: Episode, key: PRNGKeyArray | None) -> Float[Array, "*batch"]:
+        if type(self).task_loss is not Model.task_loss:
+            raise MetaFunError("the objective would skip your task_loss; override point_losses")
         return self.objective.losses(self, episodes, self.point_losses, key)
 
     def penalty(self) -> Float[Array, ""] | float:
