@@ -1,5 +1,6 @@
 """Flags, flag files and one-line errors."""
 
+import importlib
 import typing
 from pathlib import Path
 
@@ -8,11 +9,13 @@ import numpy as np
 import pytest
 from helpers import blobs, start, structure
 
-from metafun_jax import MetaFunError, configure
+from metafun_jax import MetaFunError, Model, configure
 from metafun_jax.cli import flags, main, train
-from metafun_jax.config import Range
+from metafun_jax.config import DataConfig, Range, TrainingConfig
 from metafun_jax.config.models import MODELS
 from metafun_jax.config.options import idle, option_types
+from metafun_jax.config.sources import SOURCES
+from metafun_jax.runs.build import model_class
 
 EXPERIMENTS = Path(__file__).parents[1] / "experiments"
 
@@ -186,3 +189,15 @@ def test_a_size_is_idle_just_where_it_changes_no_weight(task, monkeypatch):
             for each in (options, options | {name: 4})
         )
         assert (one == other) == is_idle, (name, options)
+
+
+@pytest.mark.parametrize("source", SOURCES, ids=lambda source: source.name)
+def test_records_name_real_modules_and_options(source):
+    assert callable(importlib.import_module(f"metafun_jax.data.{source.module}").load)
+    shared = option_types(DataConfig) | option_types(TrainingConfig)
+    for task, defaults in source.defaults.items():
+        assert defaults.keys() <= shared.keys()
+        for name in (name for name, tasks in MODELS.items() if task in tasks):
+            config = MODELS[name][task].config
+            assert config.defaults(source).keys() <= (shared | option_types(config)).keys()
+            assert issubclass(model_class(name, task), Model)

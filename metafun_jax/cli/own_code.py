@@ -85,6 +85,6 @@ def _module(name: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     finally:
-        # At the end of the path, it serves the module's later imports but hides no library.
+        # The folder goes last, so that the module's later imports work but it hides no library.
         sys.path.remove(folder)
         sys.path.append(folder)

@@ -53,7 +53,7 @@ def share_devices(command: str) -> None:
     if command != "train":  # JAX would take 75% of a GPU's memory at once.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if command in ("eval", "predict", "export"):
-        # A TPU admits one process. With this empty, JAX takes the CPU if the TPU is busy.
+        # A TPU admits one process. If this is empty, JAX takes the CPU if the TPU is busy.
         os.environ.setdefault("JAX_PLATFORMS", "")
 
 
@@ -107,11 +107,11 @@ class Cluster(Options):
             raise MetaFunError("--num_processes needs --coordinator, and a --process_id below it")
         import jax
 
-        # It would catch SIGTERM, and tell only programs that ask it.
+        # This service of JAX would take over SIGTERM, which training needs in order to save.
         jax.config.update("jax_enable_preemption_service", False)
         several = self.distributed or self.num_processes > 1
         if several and jax.config.values["jax_compilation_cache_dir"] == str(_own_cache()):
-            # Only the first process fills it. Others would compile while that one went ahead.
+            # Only process 0 writes the cache, so it would run ahead while the others compile.
             jax.config.update("jax_enable_compilation_cache", False)
         if self.coordinator:
             jax.distributed.initialize(
@@ -125,7 +125,7 @@ class Cluster(Options):
             jax.distributed.initialize()
 
     def _bind_address(self) -> str:
-        """The coordinator listens only where it was named, if other hosts can reach it there."""
+        """Where process 0 listens: at --coordinator alone, if the other hosts can reach that."""
         host, _, port = self.coordinator.rpartition(":")
         if self.process_id or host == "localhost" or re.fullmatch(r"[\d.]+|\[.*\]", host):
             return self.coordinator

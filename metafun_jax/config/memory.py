@@ -10,14 +10,14 @@ FRAME, ARRAYS = "<data frame>", "<arrays>"
 
 
 class InMemory(str):
-    """What a run's record and messages call such data. It carries the data, which no file gets."""
+    """A name that stands for such data and carries it. A run stores only the name."""
 
     content: Any
 
 
 def named(data: Any) -> Any:
     """The value of the option `data`: a frame or a mapping gets its name, and a path stays."""
-    pandas = sys.modules.get("pandas")  # It is slow to import, and whoever has a frame has done so.
+    pandas = sys.modules.get("pandas")  # Importing is slow, and a frame means it is imported.
     if isinstance(data, Mapping):
         name = InMemory(ARRAYS)
     elif pandas and isinstance(data, pandas.DataFrame):

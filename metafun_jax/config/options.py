@@ -122,7 +122,7 @@ def _checked(field: dataclasses.Field, kind: Any, value: Any) -> Any:
     try:
         converted = _convert(value, kind)
     except (TypeError, ValueError):
-        raise MetaFunError(f"--{field.name}={value} is not {describe(kind)}") from None
+        raise MetaFunError(f"--{field.name}={value} is not {_describe(kind)}") from None
     _check_limits(field.name, converted, **field.metadata["limits"])
     return converted
 
@@ -135,7 +135,7 @@ def option_types(options: type) -> dict[str, Any]:
     }
 
 
-def describe(kind: Any) -> str:
+def _describe(kind: Any) -> str:
     if typing.get_origin(kind) is Literal:
         return "one of " + ", ".join(typing.get_args(kind))
     if typing.get_origin(kind) is tuple:

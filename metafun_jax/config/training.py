@@ -9,7 +9,7 @@ from metafun_jax.errors import MetaFunError
 
 Checkpoint = Literal["best", "latest", "initial"]
 
-JOB_OPTIONS = ("log_every", "max_minutes", "profile")  # They change no weight and no score.
+JOB_OPTIONS = ("log_every", "max_minutes", "profile")  # These change no weight and no score.
 MAX_LOGGED_ROWS = 50_000  # Every checkpoint holds all the rows before it.
 _VALIDATED = {"train_on_val": (False,)}
 

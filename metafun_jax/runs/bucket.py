@@ -1,4 +1,4 @@
-"""What a bucket has in place of a lock and of appending to a file."""
+"""A bucket cannot lock a file or append to one. These stand in for both."""
 
 import contextlib
 import math
@@ -16,7 +16,7 @@ UPLOAD_SECONDS = 30.0
 
 
 class Lease:
-    """An object that names its holder, who keeps rewriting it.
+    """A lock: a file in the bucket that names its holder, who keeps rewriting it.
 
     Another process takes it only after watching it stay the same for `seconds`, so the clocks of
     two hosts are never compared.
@@ -34,7 +34,7 @@ class Lease:
             with _repeating(self._renew, self._seconds / 8):
                 yield self._check
         finally:
-            with contextlib.suppress(Exception):  # One that cannot be given back lapses.
+            with contextlib.suppress(Exception):  # If this fails, the lease runs out by itself.
                 if self._read().startswith(self._holder):
                     self._path.unlink()
 
@@ -51,7 +51,7 @@ class Lease:
         return self._read().startswith(self._holder)
 
     def _check(self) -> None:
-        """Asks the bucket only if the lease could lapse soon, as after a pause."""
+        """Raises if the lease is lost. It asks the bucket only when a renewal is overdue."""
         if time.time() - self._renewed > self._seconds / 2:
             self._renew()
         if self._lost:
@@ -77,7 +77,7 @@ class Lease:
 
 @contextlib.contextmanager
 def mirrored(path: Path) -> Iterator[Path]:
-    """Gives a local file to append to. It is uploaded when it has grown: at times, and last."""
+    """Gives a local file to append to. If it grows, it is uploaded on a timer and at the end."""
     with tempfile.TemporaryDirectory() as folder:
         local, uploaded = Path(folder, path.name), -1
         local.touch()
@@ -97,7 +97,7 @@ def mirrored(path: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def _repeating(action: Callable[[], None], seconds: float) -> Iterator[None]:
-    """Calls `action` from a thread. A call that fails is made up for by the next."""
+    """Calls `action` from a thread. Failures are ignored, as the next call tries again."""
     done = threading.Event()
 
     def repeat() -> None:

@@ -31,8 +31,8 @@ _KEPT = 2
 class Progress:
     """Where training stands."""
 
-    steps: int  # The step at which the schedule ends...
-    cycle_start: int = 0  # ...and the one at which it began. Extending a run starts a new cycle.
+    steps: int  # The step at which the learning rate's schedule ends.
+    cycle_start: int = 0  # The step at which it began. Extending a run starts it again.
     step: int = 0
     best_step: int = 0
     best_score: float | None = None
@@ -50,7 +50,7 @@ class Saver:
     def __init__(self, workdir: Path):
         self._workdir, self._root = workdir, workdir / CHECKPOINTS
         self._found, self._has_saved = saved_steps(workdir), False
-        # Initial weights that no step follows from may be those of another --init_from.
+        # With no step saved, any initial weights here may come from another --init_from.
         self._has_initial = bool(self._found) and storage.is_committed(self._root / _INITIAL)
         self._thread = ThreadPoolExecutor(1, "checkpoints")
         self._pending: Future[None] | None = None
@@ -84,10 +84,10 @@ class Saver:
             pending.result()
 
     def _finish(self, commit: Callable[[], None], path: Path, read_back: bool) -> None:
-        """Runs beside the training step, so it must start no collective."""
+        """This runs in a thread during training, so it must not run any JAX collective."""
         with self._writing(path):
             commit()
-            if read_back:  # In every process, as Orbax pairs up their saves by counting calls.
+            if read_back:  # Every process reads, as Orbax matches their calls by counting them.
                 notes = storage.read_notes(path)
                 storage.read_items(path, notes, notes["checksums"])
         with self._writing(None):
@@ -95,11 +95,12 @@ class Saver:
             self._discard(lambda each: each.name in earlier[_KEPT - 1 :])
 
     def _is_in_the_way(self, path: Path, step: int) -> bool:
+        """Whether an earlier process left `path` unfinished or damaged."""
         if path.name == _INITIAL:
             return not self._has_initial
         if not path.name.isdigit():
             return storage.is_leftover(path)
-        # Training starts before a step that it found only if that one is damaged.
+        # A step that was here at the start and that training has not passed must be damaged.
         is_damaged = int(path.name) >= step and int(path.name) in self._found
         return is_damaged or not storage.is_committed(path)
 
@@ -174,7 +175,7 @@ def _unless_damaged(path: Path, remedy: str) -> Iterator[None]:
         if not storage.is_committed(path):
             return
         cause = storage.gist(error)
-        # Training on from the one before would delete this one, so it must truly be lost.
+        # Resuming from an older checkpoint deletes this one, so only real damage may skip it.
         if not storage.is_damage(error):
             raise MetaFunError(f"cannot read the checkpoint {path}: {cause}") from error
         say(f"Checkpoint {path} is damaged ({cause}); {remedy}.")

@@ -17,7 +17,7 @@ _NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
 def locked(workdir: Path) -> contextlib.AbstractContextManager[Callable[[], None]]:
-    """Holds the directory's lock, which no killed process keeps. Gives a check that it is held."""
+    """Holds the directory's lock, and gives a function that raises if the lock has been lost."""
     if is_remote(workdir):
         return Lease(workdir / _LEASE, LEASE_SECONDS).held()
     return _locked_on_disk(workdir)

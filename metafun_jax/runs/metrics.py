@@ -35,7 +35,7 @@ class MetricsLog:
             # SummaryWriter would write from a thread, where a full disk goes unreported.
             self._events = RecordWriter(str(events))
             stack.callback(self._events.close)
-            # TensorBoard drops what it has read at each START but the first that it meets.
+            # A START makes TensorBoard forget earlier rows. It ignores its first, so write two.
             restart = Event(wall_time=self._began, session_log=SessionLog(status=SessionLog.START))
             version = Event(wall_time=self._began, file_version="brain.Event:2")
             self._write(version, restart, restart, *map(self._event, rows))
@@ -65,7 +65,7 @@ class MetricsLog:
 
 
 def _beginning(rows: Sequence[Row]) -> float:
-    """When training would have begun with no pause. It dates the rows of formats 1 and 2."""
+    """A start time from which to date the rows of formats 1 and 2, which hold no time."""
     dated = (row["time"] - row["seconds"] for row in rows if "time" in row)
     return next(dated, time.time() - (rows[-1]["seconds"] if rows else 0))
 

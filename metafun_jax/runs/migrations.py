@@ -30,4 +30,4 @@ def _from_version_1(options: dict[str, Any], spec: dict[str, Any]) -> None:
         if (day_first := column.pop("day_first", None)) is not None:
             column["spelling"] = "day first" if day_first else "month first"
     if layout["forecast"]:
-        layout["forecast"]["replicates"] = True  # It is not known, so none is refused.
+        layout["forecast"]["replicates"] = True  # The data may have repeated a time, so allow it.

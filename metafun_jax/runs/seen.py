@@ -14,7 +14,7 @@ from metafun_jax.runs.directory import RECORD, SEEN, Record
 
 
 def write(record: Record, own: Seen) -> None:
-    """Once for each run, and before its record, with what its `own` data holds."""
+    """Stores what the run inherited and what its `own` data holds, unless that is done already."""
     config, inherited = record.config, record.spec.seen
     if not all((config.workdir / name).exists() for name in (RECORD, SEEN)):
         seen = merged(inherited or of_source(config), own)
@@ -22,7 +22,7 @@ def write(record: Record, own: Seen) -> None:
 
 
 def inherited(record: Record) -> Seen:
-    """What the run knew of when it split its own data."""
+    """What earlier runs had met, as this run knew it when it split its own data."""
     return _read(record.config.workdir).get("inherited", {})
 
 

@@ -26,8 +26,8 @@ Notes = dict[str, Any]  # The JSON that is committed with the arrays. It holds t
 _MARKER = "commit_success.txt"
 _METADATA = "_CHECKPOINT_METADATA"
 _EARLIER_NOTES = "progress.json"  # Formats 1 and 2 kept the notes here.
-_SCRATCH = "scratch"  # On a disk, checkpoints pass through here on their way out.
-# Orbax takes some of these for a pattern or a bucket. TensorStore takes the rest amiss.
+_SCRATCH = "scratch"  # On a disk, a checkpoint is renamed to this and then deleted.
+# Orbax or TensorStore would misread a path that holds one of these, as a glob or a bucket, say.
 _MISREAD = re.compile(r"[\[*?\\\ud800-\udfff]|\.__lock/|^/(gs|s3|az|hf)/")
 _TENSORSTORE_DAMAGE = ("DATA_LOSS", "NOT_FOUND", "OUT_OF_RANGE")
 
@@ -37,7 +37,7 @@ class _BadChecksum(ValueError):
 
 
 def check_path(workdir: Path) -> None:
-    """Refuses a name that needs an `_alias`, in a bucket or where hosts must save under one."""
+    """Refuses a path that Orbax would misread, where a local link cannot stand in for it."""
     found = _MISREAD.search(f"{workdir}/")
     if is_remote(workdir) and (found := found or re.search("#", str(workdir))):
         cause = "a bucket cannot keep checkpoints"
@@ -100,7 +100,7 @@ def is_leftover(path: Path) -> bool:
 
 
 def discard(path: Path) -> None:
-    """Takes back the commit first, since deleting is not atomic."""
+    """Deletes a checkpoint. That is not atomic, so it first stops counting as committed."""
     if is_remote(path):
         (path / _MARKER).unlink(missing_ok=True)
         path.rmtree(missing_ok=True)  # type: ignore[attr-defined]

@@ -20,10 +20,12 @@ from metafun_jax.runs.directory import Record
 
 @dataclasses.dataclass(frozen=True)
 class TrainedRun:
+    """A run's record, with the weights of one checkpoint and the model that they fit."""
+
     record: Record
     structure: Structure
     weights: Arrays
-    step: int  # At which `weights` were current.
+    step: int  # The step that `weights` are from.
     progress: Progress
 
     @classmethod

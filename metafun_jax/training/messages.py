@@ -62,7 +62,7 @@ def _scores(row: Row, data: DataConfig) -> str:
 
 
 def _sizes(data: DataConfig, sampler: Sampler | HostSampler) -> str:
-    if data.source.sets_sizes:  # No flag tells the sizes, so a sample does.
+    if data.source.sets_sizes:  # No flag gives the sizes, so they are read off a sample.
         sample = first_episodes(sampler, 64)
         context, targets = (
             Range(int(counts.min()), int(counts.max()))
