@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from typing import Any, Literal
 
-from metafun_jax.config.options import Options, option
+from metafun_jax.config.options import Condition, Options, option
 from metafun_jax.config.sources import Source
 from metafun_jax.errors import MetaFunError
 
@@ -13,8 +13,8 @@ _PARAMETRIC = {"initial": ("parametric",)}
 _DECODED = {"decoder": ("residual", "conditioned", "hypernetwork")}
 _EMBEDDED = {"pooling": ("attention", "deep_kernel")}
 # The parts of each model that hold an MLP.
-_REGRESSOR_MLPS = [{"update": ("residual", "neural")}, _DECODED, _PARAMETRIC]
-_CLASSIFIER_MLPS = [{"update": ("descent", "neural")}, _PARAMETRIC]
+_REGRESSOR_MLPS: list[Condition] = [{"update": ("residual", "neural")}, _DECODED, _PARAMETRIC]
+_CLASSIFIER_MLPS: list[Condition] = [{"update": ("descent", "neural")}, _PARAMETRIC]
 
 # Options that several models have, each with its own default.
 channels = functools.partial(

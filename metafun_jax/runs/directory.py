@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 from pathlib import Path
+from typing import Any
 
 from metafun_jax.config import Config
 from metafun_jax.config.options import as_text
