@@ -31,7 +31,7 @@ from metafun_jax.config.resolve import TRAIN_OPTIONS
 from metafun_jax.config.studies import CompareConfig, SearchConfig, StudyConfig
 from metafun_jax.console import say
 from metafun_jax.errors import MetaFunError
-from metafun_jax.files import local_path, replacing
+from metafun_jax.files import local_path
 from metafun_jax.plots.sinusoid import plot_sinusoid
 from metafun_jax.plots.studies import plot_context_sizes
 from metafun_jax.predictor import load
@@ -112,8 +112,7 @@ def sinusoid(options: Flags) -> None:
         model = load(outcome.job.config.workdir).model
         mean = model(x[:, None], y[:, None], grid[:, None], history=True).mean
         curves[{"metafun": "MetaFun", "maml": "MAML"}.get(name, name)] = np.asarray(mean[..., 0])
-    with replacing(figure := plan.folder(study) / "sinusoid.png") as path:
-        plot_sinusoid(grid, truth, (x, y), curves, path)
+    plot_sinusoid(grid, truth, (x, y), curves, figure := plan.folder(study) / "sinusoid.png")
     say(f"Wrote {figure}.")
 
 
@@ -136,8 +135,7 @@ def context(options: Flags) -> None:
     report = tabulate(study, outcomes)
     report.write(plan.folder(study), "context")
     trained = min(seeds[0].job.config.data.shots.high for seeds in outcomes.values())
-    with replacing(plan.folder(study) / "context.png") as path:
-        plot_context_sizes(report.table, trained, path)
+    plot_context_sizes(report.table, trained, plan.folder(study) / "context.png")
     print(report.text)
 
 

@@ -1,29 +1,40 @@
 """What a regression result says of its distribution, in the user's units, for every likelihood."""
 
 import pickle
+import types
+from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import assert_close, random_weights
 from scipy import stats
 
-from metafun_jax import MetaFunError, configure, export
+from metafun_jax import Episode, MetaFunError, NegativeBinomial, configure, export, load
 from metafun_jax.core.scaling import Scaling
 from metafun_jax.data.dataset import Spec
+from metafun_jax.data.samplers import FunctionSampler
 from metafun_jax.predictor import Predictor
 from metafun_jax.runs.directory import Record
 from metafun_jax.runs.trained import TrainedRun, structure_of
+from metafun_jax.training import reporting
 
 X, GRID = np.linspace(-1, 1, 6)[:, None], np.linspace(-1, 1, 5)[:, None]
 Y = np.array([[0.0, 1], [1, 1], [0, 0], [1, 0], [1, 1], [0, 1]])
+TABLE = Path(__file__).with_name("stored_runs") / "1/table"
 FAR = Scaling(np.array([1e9, -3.0]), np.array([1.0, 1e-3]))
 
 
-def untrained(loss, scaling=None):
+def untrained_run(loss, scaling=None, outputs=2):
     config = configure(workdir="unused", loss=loss, num_iters=1, repr_dim=8, hidden_dim=4)
-    record = Record(config, Spec("regression", (1,), 2, None, scaling), "", False)
+    record = Record(config, Spec("regression", (1,), outputs, None, scaling), "", False)
     structure = structure_of(record, None)
-    return Predictor(TrainedRun(record, structure, random_weights(structure), 0, None))
+    return TrainedRun(record, structure, random_weights(structure), 0, None)
+
+
+def untrained(loss, scaling=None):
+    return Predictor(untrained_run(loss, scaling))
 
 
 def reference(loss, prediction):
@@ -104,3 +115,31 @@ def test_a_model_with_no_uncertainty_says_so():
 def test_a_context_that_the_likelihood_cannot_give_is_refused():
     with pytest.raises(MetaFunError, match=r"y_context holds 0\.5, which the NegativeBinomial"):
         untrained("negative_binomial").predict(X, Y + 0.5, GRID)
+
+
+def test_a_table_names_the_cell_that_the_likelihood_cannot_give():
+    predictor, frame = load(TABLE / "run"), pd.read_csv(TABLE / "task.csv")
+    predictor.likelihood = NegativeBinomial
+    context = frame.assign(sales=np.where(frame.index == 2, -1, 3))
+    with pytest.raises(MetaFunError, match=r"'-1' in column 'sales' .* NegativeBinomial"):
+        predictor.predict_table(context, frame)
+
+
+def test_a_table_with_no_rows_gains_the_columns():
+    frame = pd.read_csv(TABLE / "task.csv")
+    result = load(TABLE / "run").predict_table(frame, frame[:0])
+    assert list(result) == [*frame, "sales_mean", "sales_std"] and result.empty
+
+
+def test_the_band_of_a_fit_lies_between_quantiles(monkeypatch):
+    scaling, drawn = Scaling(np.array([100.0]), np.array([5.0])), []
+    run = untrained_run("student_t", scaling, outputs=1)
+    monkeypatch.setattr(reporting, "plot_fit", lambda *arguments: drawn.extend(arguments))
+    x, y = jnp.array(X), jnp.array(Y[:, :1])
+    sampler = FunctionSampler(lambda key: Episode(x, y, x, y).completed())
+    reporter = types.SimpleNamespace(record=run.record)
+    reporting.Reporter._plot_fit(reporter, run.structure, run.weights, sampler)
+    grid, _, band, context, *_ = drawn
+    prediction = Predictor(run).predict(*context, grid)
+    for bound, q in zip(band, (0.025, 0.975), strict=True):
+        np.testing.assert_allclose(bound[-1], prediction.quantile(q)[:, 0], atol=1e-3)

@@ -39,11 +39,12 @@ def run(options: dict[str, Any]) -> None:
     for flag, path in (("context", context), ("target", target)):
         if not path.exists():
             raise MetaFunError(f"--{flag}={path} does not exist")
-    from metafun_jax.predictor import files, load, tables
+    from metafun_jax.data.tables.writing import write_table
+    from metafun_jax.predictor import files, load
 
     predictor = load(config.workdir, **own_code.imported(options))
     inputs = context, target, predictor.config.data.data
     check_output(output, lambda path: files.is_prediction(path, predictor), inputs)
-    reader = tables if predictor.spec.format["kind"] == "table" else files
-    count = reader.predict_files(predictor, context, target, output, config.num_iters)
-    say(f"Wrote {count:,} predictions to {output}.")
+    predictions = files.predict_files(predictor, context, target, config.num_iters)
+    write_table(predictions, output)
+    say(f"Wrote {len(predictions):,} predictions to {output}.")

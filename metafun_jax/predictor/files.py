@@ -1,4 +1,4 @@
-"""Predicting from .npz files and from folders of images."""
+"""Predicting from files: tables, .npz files and folders of images."""
 
 import re
 from pathlib import Path
@@ -14,10 +14,10 @@ from metafun_jax.data.dataset import Spec
 from metafun_jax.data.images.folders import labelled, list_images
 from metafun_jax.data.tables.encoding import Layout
 from metafun_jax.data.tables.reading import folded, read_table
-from metafun_jax.data.tables.writing import write_table
 from metafun_jax.errors import MetaFunError
 from metafun_jax.predictor.predictor import Predictor
 from metafun_jax.predictor.results import ClassPrediction, check_probabilities
+from metafun_jax.predictor.tables import predict_table_files
 
 
 class _Task(NamedTuple):
@@ -28,10 +28,12 @@ class _Task(NamedTuple):
 
 
 def predict_files(
-    predictor: Predictor, context: Path, target: Path, output: Path, num_iters: int | None
-) -> int:
-    """Writes each target's name and prediction, and returns how many there are."""
+    predictor: Predictor, context: Path, target: Path, num_iters: int | None
+) -> pd.DataFrame:
+    """A row for each target: what names it, and its prediction."""
     spec = predictor.spec
+    if spec.format["kind"] == "table":
+        return predict_table_files(predictor, context, target, num_iters)
     if spec.format["kind"] == "images":
         read = _images
     else:
@@ -43,13 +45,9 @@ def predict_files(
     if adapted.classes is not None:
         check_probabilities(len(task.x_target), len(adapted.classes), str(target))
     result = adapted.predict(task.x_target)
-    added = (
-        result.columns()
-        if isinstance(result, ClassPrediction)
-        else result.columns(_output_names(spec))
-    )
-    write_table(pd.DataFrame(task.kept | added), output)
-    return len(task.x_target)
+    if isinstance(result, ClassPrediction):
+        return pd.DataFrame(task.kept | result.columns())
+    return pd.DataFrame(task.kept | result.columns(_output_names(spec)))
 
 
 def is_prediction(path: Path, predictor: Predictor) -> bool:
@@ -77,7 +75,7 @@ def _plain(name: str) -> str:
 
 
 def _target_names(spec: Spec) -> set[str]:
-    """Columns that every output has."""
+    """The columns that say which target a row of predictions is for."""
     if spec.format["kind"] == "table":
         return {_plain(column.name) for column in Layout.of(spec).inputs if column.width}
     return {"name"}
@@ -115,7 +113,7 @@ def _images(spec: Spec, context: Path, target: Path) -> _Task:
 
 def _features(spec: Spec, context: Path, target: Path) -> _Task:
     known, asked = features.read_features(context), features.read_features(target)
-    if known.encoder and not spec.format.get("encoder"):  # The two must still agree.
+    if known.encoder and not spec.format.get("encoder"):  # The two files must still agree.
         spec = Spec(spec.task, spec.x_shape, format={"encoder": known.encoder})
     for part in (known, asked):
         features.check_against(spec, part)

@@ -1,4 +1,4 @@
-"""Making sure that rows which are taken for one task, or for one series, are just that."""
+"""Checks that a table's rows belong to one task, or to one series, where only one is expected."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ from metafun_jax.errors import MetaFunError
 
 
 def read_one_task(spec: Spec, x: Any) -> tuple[Spec, dict[str, str]]:
-    """For a context: the spec with its spelling of dates, and its name in each task column."""
+    """The spec with this context's spelling of dates, and the task's name in each task column."""
     layout = Layout.of(spec)
     if not isinstance(context := as_rows(layout, x, "x_context"), Table):
         return spec, {}
@@ -42,7 +42,7 @@ def task_of(spec: Spec, x: Any, name: str, expected: Mapping[str, str]) -> dict[
 
 
 def check_series(spec: Spec, x: Any, time: Values, y: np.ndarray) -> None:
-    """A forecast from two series at once would be a blend of them. `x` is a table or an array."""
+    """Refuses a context, a table or an array, of several series: a forecast would blend them."""
     if len(np.unique(time)) == len(time):
         return
     layout, name = Layout.of(spec), "x_context"

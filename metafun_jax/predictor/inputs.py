@@ -24,7 +24,7 @@ MAX_CONTEXT_PAIRS = 2**24  # Context points times classes.
 def bucket(size: int, smallest: int = 16) -> int:
     """The padded size for `size`, from a short list so that calls share compilations.
 
-    Powers of two at first; past 1,024, where work outweighs compiling, at most a quarter more.
+    Up to 1,024 it is a power of two. Larger sizes cost more, so they grow by a quarter at most.
     """
     step = 1 << max(size - 1, 0).bit_length()
     if step > 1024:

@@ -16,7 +16,6 @@ from metafun_jax.data.tables.columns import Notes
 from metafun_jax.data.tables.encoding import Layout
 from metafun_jax.data.tables.forecast import Forecast
 from metafun_jax.data.tables.reading import read_table
-from metafun_jax.data.tables.writing import write_table
 from metafun_jax.errors import MetaFunError
 from metafun_jax.predictor.compiled import CompiledModel, checked_iters, joined, predict_tasks
 from metafun_jax.predictor.frames import check_series
@@ -41,15 +40,12 @@ class _Side:
     now: Any = np.nan  # In a forecast, the end of the context of each row's task.
 
 
-def predict_files(
-    model: CompiledModel, context: Path, target: Path, output: Path, num_iters: int | None
-) -> int:
-    """Writes the target table with its predictions, and returns how many rows it has."""
+def predict_table_files(
+    model: CompiledModel, context: Path, target: Path, num_iters: int | None
+) -> pd.DataFrame:
     names = Layout.of(model.spec).names
     known, asked = (Table(read_table(path, names), str(path)) for path in (context, target))
-    frame = _beside(asked.frame, _predict(model, known, asked, num_iters), asked.name)
-    write_table(frame, output)
-    return len(frame)
+    return _beside(asked.frame, _predict(model, known, asked, num_iters), asked.name)
 
 
 def predict_frames(

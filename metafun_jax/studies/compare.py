@@ -13,24 +13,23 @@ from metafun_jax.config.models import MODELS
 from metafun_jax.config.options import select
 from metafun_jax.config.studies import CompareConfig, StudyConfig
 from metafun_jax.errors import MetaFunError
-from metafun_jax.evaluation.cache import describe
 from metafun_jax.evaluation.scoring import Scores
 from metafun_jax.evaluation.seeds import Estimate, common_metric, over_seeds, paired
-from metafun_jax.files import replacing
 from metafun_jax.plots.studies import plot_comparison
-from metafun_jax.studies.jobs import Outcome, run_entries
+from metafun_jax.studies.jobs import Outcome, by_seed, finished, run_entries
 from metafun_jax.studies.plan import Flags, common_episodes, folder, input_files, plan, separate
 from metafun_jax.studies.report import (
     Report,
     check_report,
     interval_note,
-    markdown,
     number,
+    section,
     with_interval,
 )
 from metafun_jax.training.signals import Deadline
 
 Outcomes = Mapping[str, Sequence[Outcome]]
+Seeds = Mapping[int, Scores]
 HEADER = "entry,trained,metric,score,"
 _METRICS = ("accuracy", "log_loss", "brier", "log_likelihood", "mse", "coverage_90")
 
@@ -47,12 +46,12 @@ def compare(
       models: names of models, or a mapping from each entry's name to its own training options,
         which may include a `model_factory`. By default, every model that does the task.
       **options: the other flags of `metafun compare`, and any `episode_fn`.
+
+    Returns:
+      A `Report` with a row for each entry and each simple rule, at each size of episode.
     """
-    mapping = isinstance(models, Mapping)
-    study, shared = separate(
-        CompareConfig,
-        options | {"workdir": workdir, "models": tuple(models) if mapping else models},
-    )
+    names = tuple(models) if isinstance(models, Mapping) else models
+    study, shared = separate(CompareConfig, options | {"workdir": workdir, "models": names})
     if "model" in shared:
         raise MetaFunError(f"a comparison takes a list of entries: use --models={shared['model']}")
     entries = {name: {"model": name} for name in study.models or _models_for(shared)}
@@ -66,15 +65,14 @@ def compare(
         name: [each.run.progress.rows for each in seeds if each.run]
         for name, seeds in outcomes.items()
     }
-    with replacing(folder(study) / "compare.png") as path:
-        plot_comparison(report.table, curves, path)
+    plot_comparison(report.table, curves, folder(study) / "compare.png")
     return report
 
 
 def run_comparison(
     study: StudyConfig, entries: Mapping[str, Flags], shared: Flags, stop: Deadline | None = None
 ) -> Outcomes:
-    """`stop` is for a comparison that is only part of a study, whose time is already running."""
+    """Trains and scores each entry. A larger study passes its own deadline as `stop`."""
     stop = stop or Deadline(study.max_minutes)
     jobs = plan(study, entries, shared)
     evaluations = common_episodes(study, [seeds[0].config for seeds in jobs.values()])
@@ -83,33 +81,27 @@ def run_comparison(
 
 def tabulate(study: StudyConfig, outcomes: Outcomes) -> Report:
     """A row for each entry and each simple rule, at each size of episode."""
-    finished = [each for seeds in outcomes.values() for each in seeds if each.run]
-    metric = common_metric(study.rank_by, [each.scores[0].model for each in finished])
+    done = finished(outcomes)
+    metric = common_metric(study.rank_by, [each.scores[0].model for each in done])
     rows, sections = [], []
-    for index, example in enumerate(finished[0].scores):
-        scores = {
-            name: {o.job.config.training.seed: o.scores[index].model for o in seeds if o.run}
-            for name, seeds in outcomes.items()
-        }
+    for index, example in enumerate(done[0].scores):
+        scores = {name: by_seed(seeds, index) for name, seeds in outcomes.items()}
         reference = next(iter(scores.values()))
         new = [
             {"entry": name, "trained": True}
-            | _figures(each, {} if each is reference else reference, metric, example.tasks)
+            | _figures(each, {} if each is reference else each, reference, metric, example.tasks)
             | _effort(outcomes[name])
             for name, each in scores.items()
         ]
         for name, rule in example.baselines.items():
             # A rule has no seed: its own interval is over episodes, and it pairs with every seed.
-            difference = _figures(dict.fromkeys(reference, rule), reference, metric, example.tasks)
-            new.append(
-                {"entry": name, "trained": False}
-                | _figures({0: rule}, {}, metric, example.tasks)
-                | {key: difference[key] for key in ("difference", "difference_ci95")}
+            figures = _figures(
+                {0: rule}, dict.fromkeys(reference, rule), reference, metric, example.tasks
             )
+            new.append({"entry": name, "trained": False} | figures)
         facts = {"split": study.split, "episodes": study.episodes} | example.about
         rows += [row | facts for row in new]
-        title = f"{study.episodes:,} {study.split} episodes ({describe(example.about)})"
-        sections.append(f"{title}\n\n{markdown([_shown(row) for row in new])}")
+        sections.append(section(study.split, study.episodes, example.about, [*map(_shown, new)]))
     table = pd.DataFrame(rows).astype(dict.fromkeys(("seeds", "diverged", "parameters"), "Int64"))
     notes = [interval_note(table.interval_over[table.trained])]
     if table.difference.notna().any():
@@ -125,17 +117,16 @@ def _models_for(shared: Flags) -> list[str]:
 
 
 def _figures(
-    scores: Mapping[int, Scores],
-    reference: Mapping[int, Scores],
-    metric: str,
-    tasks: np.ndarray | None,
+    scores: Seeds, compared: Seeds, reference: Seeds, metric: str, tasks: np.ndarray | None
 ) -> dict[str, Any]:
-    def pick(by_seed: Mapping[int, Scores], name: str) -> dict[int, np.ndarray]:
-        return {seed: each[name] for seed, each in by_seed.items() if name in each}
+    """Each metric of `scores`, and the difference of `compared` from `reference` in `metric`."""
+
+    def pick(seeds: Seeds, name: str) -> dict[int, np.ndarray]:
+        return {seed: each[name] for seed, each in seeds.items() if name in each}
 
     every = {name: over_seeds(v, tasks) for name in _METRICS if (v := pick(scores, name))}
     score = every.get(metric, Estimate())
-    difference = paired(pick(scores, metric), pick(reference, metric), tasks)
+    difference = paired(pick(compared, metric), pick(reference, metric), tasks)
     figures = {
         "metric": metric,
         "score": score.mean,

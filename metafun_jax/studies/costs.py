@@ -5,9 +5,10 @@ import functools
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
+import pandas as pd
 from jax.experimental.compilation_cache import compilation_cache
 from jax.extend import core
 from jaxtyping import Array
@@ -19,29 +20,11 @@ from metafun_jax.layers import State
 from metafun_jax.models.structure import Variables
 from metafun_jax.runs.trained import TrainedRun
 
-_TIMING_SECONDS = 0.05  # Calls are repeated for this long...
-_FEWEST_CALLS = 5  # ...and at least this often.
+_TIMING_SECONDS, _FEWEST_CALLS = 0.05, 5  # A call is repeated until both are reached.
 
 
-class Cost(NamedTuple):
-    adapt_ms: float
-    predict_ms: float
-    compile_seconds: float
-    adapt_flops: float
-    predict_flops: float
-    peak_bytes: float
-
-
-class _Measured(NamedTuple):
-    output: Any
-    ms: float
-    compile_seconds: float
-    flops: float
-    peak_bytes: int
-
-
-def measure_costs(run: TrainedRun, episode: Episode, counts: Iterable[int]) -> dict[int, Cost]:
-    """The cost of adapting to one `episode` and predicting its targets, on one device."""
+def measure_costs(run: TrainedRun, episode: Episode, counts: Iterable[int]) -> pd.DataFrame:
+    """For each T, the cost of adapting to `episode` and predicting its targets, on one device."""
     weights, episode = jax.device_put((run.weights, episode))
 
     def adapt(count: int, weights: Variables, context: Context) -> State:
@@ -51,23 +34,22 @@ def measure_costs(run: TrainedRun, episode: Episode, counts: Iterable[int]) -> d
         return run.structure(weights).predict(state, x)
 
     with _really_compiling():
-        adapts = {
-            count: _measure(functools.partial(adapt, count), weights, episode.context)
-            for count in counts
-        }
+        rows = {}
+        for count in counts:
+            state, rows[count] = _measure(functools.partial(adapt, count), weights, episode.context)
         # A state has one shape whatever T is, so one program predicts for all of them.
-        p = _measure(predict, weights, adapts[max(adapts)].output, episode.x_target)
-    return {
-        count: Cost(
-            a.ms,
-            p.ms,
-            a.compile_seconds + p.compile_seconds,
-            a.flops,
-            p.flops,
-            max(a.peak_bytes, p.peak_bytes),
-        )
-        for count, a in adapts.items()
-    }
+        _, predicting = _measure(predict, weights, state, episode.x_target)
+    adapting = pd.DataFrame(rows.values(), list(rows))
+    return pd.DataFrame(
+        {
+            "adapt_ms": adapting.ms,
+            "predict_ms": predicting["ms"],
+            "compile_seconds": adapting.compile_seconds + predicting["compile_seconds"],
+            "adapt_flops": adapting.flops,
+            "predict_flops": predicting["flops"],
+            "peak_bytes": adapting.peak.clip(lower=predicting["peak"]),
+        }
+    )
 
 
 def count_flops(function: Callable[..., Any], *arguments: Any) -> float:
@@ -109,7 +91,7 @@ def _flops_repeated(program: core.Jaxpr) -> float:
     return total
 
 
-def _measure(function: Callable[..., Any], *arguments: Any) -> _Measured:
+def _measure(function: Callable[..., Any], *arguments: Any) -> tuple[Any, dict[str, float]]:
     started = time.perf_counter()
     compiled = jax.jit(function).lower(*arguments).compile()
     compile_seconds = time.perf_counter() - started
@@ -119,8 +101,11 @@ def _measure(function: Callable[..., Any], *arguments: Any) -> _Measured:
     while (started := time.perf_counter()) < until or len(times) < _FEWEST_CALLS:
         jax.block_until_ready(compiled(*arguments))
         times.append(time.perf_counter() - started)
-    flops, peak = count_flops(function, *arguments), peak_bytes(compiled)
-    return _Measured(output, 1000 * statistics.median(times), compile_seconds, flops, peak)
+    size = {"flops": count_flops(function, *arguments), "peak": peak_bytes(compiled)}
+    return output, {
+        "ms": 1000 * statistics.median(times),
+        "compile_seconds": compile_seconds,
+    } | size
 
 
 @contextlib.contextmanager

@@ -15,22 +15,21 @@ from metafun_jax.config.studies import MAX_CURVE, IterationsConfig
 from metafun_jax.console import say
 from metafun_jax.data.samplers import first_episodes
 from metafun_jax.errors import MetaFunError
-from metafun_jax.evaluation.cache import describe, score
+from metafun_jax.evaluation.cache import score
 from metafun_jax.evaluation.evaluate import Evaluation
 from metafun_jax.evaluation.seeds import common_metric, over_seeds, smallest_as_good
-from metafun_jax.files import replacing
 from metafun_jax.plots.studies import plot_iterations
 from metafun_jax.runs.directory import RECORD
 from metafun_jax.runs.trained import TrainedRun
-from metafun_jax.studies.costs import Cost, measure_costs
-from metafun_jax.studies.jobs import Job, Outcome, run_entries
+from metafun_jax.studies.costs import measure_costs
+from metafun_jax.studies.jobs import Job, Outcome, by_seed, finished, run_entries
 from metafun_jax.studies.plan import Flags, common_episodes, folder, input_files, plan, separate
 from metafun_jax.studies.report import (
     Report,
     check_report,
     interval_note,
-    markdown,
     number,
+    section,
     with_interval,
 )
 from metafun_jax.training.signals import Deadline
@@ -50,8 +49,12 @@ _COSTED = 16  # Each cost takes a compilation, so past this T only some are meas
 def iterations(workdir: str | os.PathLike[str], **options: Any) -> Report:
     """Scores and times each T, and writes iterations.md, iterations.csv and iterations.png.
 
-    `workdir` is a trained run or, given `counts` or `seeds`, the directory of a sweep. `options`
-    are the flags of `metafun iterations`, and any `model_factory` or `episode_fn`.
+    Args:
+      workdir: a trained run or, given `counts` or `seeds`, the directory of a sweep.
+      **options: the flags of `metafun iterations`, and any `model_factory` or `episode_fn`.
+
+    Returns:
+      A `Report` with a row for each trained T and each T that it is run at.
     """
     study, flags = separate(IterationsConfig, options | {"workdir": workdir})
     header = "trained_iters,loss,num_iters,metric,"
@@ -60,28 +63,27 @@ def iterations(workdir: str | os.PathLike[str], **options: Any) -> Report:
     if not sweep:
         study, flags = _as_in_eval(study, flags)
     models, evaluations = (_sweep if sweep else _trained_run)(study, flags)
-    finished = [each for seeds in models.values() for each in seeds if each.run]
-    metric = common_metric(study.rank_by, [each.scores[0].model for each in finished])
+    done = finished(models)
+    metric = common_metric(study.rank_by, [each.scores[0].model for each in done])
     tables, sections = [], []
     for index, evaluation in enumerate(evaluations):
         table = _quality(models, index, metric)
-        # A sweep asks which T to train with; one model, which T to run it at.
+        # A sweep shows each model at its trained T. A single model is shown at every T.
         shown = table.num_iters == table.trained_iters if len(models) > 1 else table.num_iters >= 0
         verdict, table["recommended"] = _verdict(models, table, shown, index + len(evaluations))
-        costs, cost_note = _costs(finished[-1], evaluation, table)
-        about = finished[0].scores[index].about
+        costs, cost_note = _costs(done[-1], evaluation, table)
+        about = done[0].scores[index].about
         table = table.join(costs, on="num_iters").assign(
             split=study.split, episodes=study.episodes, **about
         )
         tables.append(table)
-        title = f"{study.episodes:,} {study.split} episodes ({describe(about)})"
         rows = [_shown(row) for row in table[shown].to_dict("records")]
-        sections.append(f"{title}\n\n{markdown(rows)}\n\n{verdict}\n{cost_note}")
+        text = section(study.split, study.episodes, about, rows)
+        sections.append(f"{text}\n\n{verdict}\n{cost_note}")
     table = pd.concat(tables, ignore_index=True)
     report = Report(table, "\n\n".join([*sections, interval_note(table.interval_over)]))
     report.write(folder(study), "iterations")
-    with replacing(folder(study) / "iterations.png") as path:
-        plot_iterations(tables, path)
+    plot_iterations(tables, folder(study) / "iterations.png")
     return report
 
 
@@ -107,10 +109,8 @@ def _trained_run(study: IterationsConfig, flags: Flags) -> tuple[Models, list[Ev
         )
     hooks = flags.get("model_factory"), flags.get("episode_fn")
     run = TrainedRun.open(study.workdir, "best", hooks[0])
-    job, count = (
-        Job(run.record.config, *hooks),
-        run.structure(jax.device_put(run.weights)).num_iters,
-    )
+    job = Job(run.record.config, *hooks)
+    count = run.structure(jax.device_put(run.weights)).num_iters
     evaluations = [
         dataclasses.replace(each, data=flags.get("data"))
         for each in common_episodes(study, [job.config])
@@ -163,11 +163,7 @@ def _passes(
 
 
 def _at(seeds: Sequence[Outcome], index: int, metric: str, count: int) -> dict[int, np.ndarray]:
-    return {
-        each.job.config.training.seed: each.scores[index].model[metric][:, count]
-        for each in seeds
-        if each.run
-    }
+    return {seed: scores[metric][:, count] for seed, scores in by_seed(seeds, index).items()}
 
 
 def _quality(models: Models, index: int, metric: str) -> pd.DataFrame:
@@ -175,10 +171,9 @@ def _quality(models: Models, index: int, metric: str) -> pd.DataFrame:
     for trained, seeds in models.items():
         scored = [each.scores[index] for each in seeds if each.run]
         anytime = getattr(seeds[0].job.config.model, "anytime", False)
+        tasks = scored[0].tasks if scored else None
         for count in range(scored[0].model[metric].shape[1]) if scored else [trained]:
-            figure = over_seeds(
-                _at(seeds, index, metric, count), scored[0].tasks if scored else None
-            )
+            figure = over_seeds(_at(seeds, index, metric, count), tasks)
             rows.append(
                 {
                     "trained_iters": trained,
@@ -199,12 +194,9 @@ def _verdict(
     models: Models, table: pd.DataFrame, shown: pd.Series, index: int
 ) -> tuple[str, pd.Series]:
     """Names the smallest of the `shown` T that is as good as their best, and marks its row."""
-    example = next(each for seeds in models.values() for each in seeds if each.run)
+    example, none = finished(models)[0], shown & False
     if index >= len(example.scores):
-        return (
-            "No T is recommended, as there are no validation episodes to judge on.",
-            shown & False,
-        )
+        return "No T is recommended, as there are no validation episodes to judge on.", none
     metric, validation = table.metric[0], example.scores[index]
     candidates = {
         row.num_iters: _at(models[row.trained_iters], index, metric, row.num_iters)
@@ -212,7 +204,7 @@ def _verdict(
     }
     choice = smallest_as_good(candidates, metric, validation.tasks)
     if choice is None:
-        return "No T is recommended, as no validation score is finite.", shown & False
+        return "No T is recommended, as no validation score is finite.", none
     verdict = (
         f"T = {choice[0]} is the smallest that is statistically as good as the best "
         f"(T = {choice[1]}) on validation episodes."
@@ -233,7 +225,7 @@ def _costs(outcome: Outcome, options: EvalConfig, table: pd.DataFrame) -> tuple[
         f"Costs are for one task of {len(episode.x_context):,} context points and "
         f"{len(episode.x_target):,} targets, on {device}."
     )
-    return pd.DataFrame(costs.values(), list(costs), Cost._fields).assign(device=device), note
+    return costs.assign(device=device), note
 
 
 def _shown(row: Mapping[str, Any]) -> dict[str, str]:

@@ -5,13 +5,14 @@ import json
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from metafun_jax.config import Config, DataConfig, EvalConfig
 from metafun_jax.console import say
 from metafun_jax.data.custom import EpisodeFunction
 from metafun_jax.errors import Diverged, Interrupted, RunBusy
 from metafun_jax.evaluation.cache import STUDY, Scored, deciding, score
+from metafun_jax.evaluation.scoring import Scores
 from metafun_jax.files import write_text
 from metafun_jax.runs.build import ModelFactory
 from metafun_jax.runs.directory import existing_record
@@ -42,6 +43,16 @@ class Outcome(NamedTuple):
     scores: tuple[Scored, ...] = ()
 
 
+def finished(entries: Mapping[Any, Sequence[Outcome]]) -> list[Outcome]:
+    """The outcomes, of every entry and seed, that did not diverge."""
+    return [each for seeds in entries.values() for each in seeds if each.run]
+
+
+def by_seed(seeds: Sequence[Outcome], index: int) -> dict[int, Scores]:
+    """The model's scores in one of the evaluations, for each seed that did not diverge."""
+    return {each.job.config.training.seed: each.scores[index].model for each in seeds if each.run}
+
+
 class Runner:
     """Trains and scores jobs, doing only what is not yet on disk."""
 
@@ -50,7 +61,7 @@ class Runner:
         self._verified: set[tuple[DataConfig, str]] = set()
 
     def finish(self, job: Job, evaluations: Sequence[EvalConfig], history: bool = False) -> Outcome:
-        """The caller holds the job's claim, from `share`."""
+        """Trains and scores a job. Call it inside `share`, so that no other worker has the job."""
         workdir = job.config.workdir
         if not self._has_ended(job):
             self._train(job)
@@ -64,15 +75,13 @@ class Runner:
         return Outcome(job, run, tuple(scores))
 
     def _has_ended(self, job: Job) -> bool:
-        """Any doubt is left to `train`, which resumes a run or says why it cannot."""
+        """Whether the job needs no more training. `train` resumes any other, or refuses it."""
         config = job.config
         record, custom = existing_record(config.workdir), job.model_factory is not None
-        if record is None or (deciding(record.config), record.custom_model) != (
-            deciding(config),
-            custom,
-        ):
+        if record is None or record.custom_model != custom:
             return False
-        if _ending(config.workdir).get("options") != repr(deciding(config)):
+        ended = _ending(config.workdir).get("options") == repr(deciding(config))
+        if not ended or deciding(record.config) != deciding(config):
             return False
         if (config.data, record.fingerprint) not in self._verified:
             read_data(config, job.model_factory, job.episode_fn)  # Refuses data that has changed.

@@ -146,7 +146,7 @@ def common_episodes(study: StudyConfig, configs: Sequence[Config]) -> list[EvalC
         raise MetaFunError(f"--rank_by={study.rank_by} is not one of {configs[0].task}; remove it")
     sizes = {name: getattr(first, name) for name in SIZES if name in differing}
     if "max_points" in differing:
-        sizes["shots"] = first.shots  # Naming any size lifts the limit for all.
+        sizes["shots"] = first.shots  # An evaluation that names a size ignores --max_points.
     if first.scores_all_rows:
         sizes.pop("queries", None)  # A table's tasks are scored on all their other rows.
     return [

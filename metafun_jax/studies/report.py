@@ -5,10 +5,12 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
 from metafun_jax.data.tables.writing import write_table
+from metafun_jax.evaluation.cache import describe
 from metafun_jax.files import check_output, head, write_text
 
 # An underscore inside a word is plain text already.
@@ -17,7 +19,12 @@ _MARKUP = re.compile(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])")
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """The rows of a study's CSV file, and the text of its Markdown file."""
+    """A study's results.
+
+    Attributes:
+      table: the rows of its CSV file, as a data frame.
+      text: the content of its Markdown file.
+    """
 
     table: pd.DataFrame
     text: str
@@ -56,7 +63,7 @@ def markdown(rows: Sequence[Mapping[str, object]]) -> str:
 
 
 def with_interval(mean: float, ci95: float, sign: str = "") -> str:
-    """To the second digit of the interval."""
+    """A mean and its interval, both rounded to the second digit of the interval."""
     if math.isnan(mean):
         return ""
     if not 1e-7 < ci95 < 1e6:
@@ -67,6 +74,11 @@ def with_interval(mean: float, ci95: float, sign: str = "") -> str:
 
 def number(value: float | None, form: str) -> str:
     return "" if pd.isna(value) else format(value, form)
+
+
+def section(split: str, episodes: int, about: dict[str, Any], rows: Sequence[Mapping]) -> str:
+    """A Markdown table, under a line that says which episodes it is of."""
+    return f"{episodes:,} {split} episodes ({describe(about)})\n\n{markdown(rows)}"
 
 
 def interval_note(overs: Iterable[str]) -> str:

@@ -41,17 +41,21 @@ class Trial(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class SearchReport(Report):
-    """`table` has the winner's test scores."""
+    """A `Report` of the winner's test scores, with every trial and the options in best.flags."""
 
     trials: pd.DataFrame
-    best: dict[str, Any]  # The options in best.flags.
+    best: dict[str, Any]
 
 
 def search(workdir: str | os.PathLike[str], **options: Any) -> SearchReport:
     """Searches, then writes trials.csv, best.flags, and the winner's search.md and search.csv.
 
-    `options` are the flags of `metafun search`, and any `model_factory` or `episode_fn`. The same
-    call resumes, or joins as another worker.
+    Args:
+      workdir: holds each trial. The same call resumes, or joins as another worker.
+      **options: the flags of `metafun search`, and any `model_factory` or `episode_fn`.
+
+    Returns:
+      A `SearchReport`.
     """
     study, flags = plan.separate(SearchConfig, options | {"workdir": workdir})
     stop = Deadline(study.max_minutes)
@@ -140,8 +144,7 @@ class _Searcher:
         if not path.exists():
             write_text(path, json.dumps(self._draw(int(workdir.name))))
         drawn = _read_json(path)
-        fixed = {name: value for name, value in self.flags.items() if name not in drawn}
-        flags = {**fixed, **drawn}
+        flags = {name: value for name, value in self.flags.items() if name not in drawn} | drawn
         if flags.get("preset") == "paper" and "hidden_dim" in drawn:
             flags.setdefault("repr_dim", drawn["hidden_dim"])  # The authors keep R = H.
         flags = plan.applicable({}, flags)
@@ -163,14 +166,10 @@ class _Searcher:
             direction="maximize", sampler=samplers[self.study.sampler](seed=seed)
         )
         if self.study.sampler == "tpe" and any(trial.scores for trial in self.known):
-            for trial, value in zip(
-                self.known, _merits(self.known, self.study.rank_by)[1], strict=True
-            ):
-                study.add_trial(
-                    optuna.trial.create_trial(
-                        params=trial.drawn, distributions=self.distributions, value=value
-                    )
-                )
+            _, merits = _merits(self.known, self.study.rank_by)
+            for trial, value in zip(self.known, merits, strict=True):
+                seen = {"params": trial.drawn, "distributions": self.distributions, "value": value}
+                study.add_trial(optuna.trial.create_trial(**seen))
         return study.ask(self.distributions).params
 
 
@@ -223,7 +222,7 @@ def _merits(trials: list[Trial], wanted: str | None) -> tuple[str, list[float]]:
 
 
 def _trial_table(trials: list[Trial], wanted: str | None) -> pd.DataFrame:
-    """Best first."""
+    """A row for each trial, the best first."""
     metric, merits = _merits(trials, wanted)
     if max(merits) == -math.inf:
         raise MetaFunError("no trial has a finite validation score; score nearer the trained sizes")

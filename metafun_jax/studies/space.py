@@ -65,7 +65,7 @@ def read_space(path: Path, flags: Flags, config: Config) -> Space:
             _check_form(values, kinds[name])
             for value in _ends(values):
                 make_job(Path(), {**flags, **applicable(flags, {name: value})})
-            # Only another option of the space could bring an idle one into play.
+            # An option that has no effect may still get one from another option of the space.
             idle = not applicable(flags, {name: value})
             if idle and space.keys().isdisjoint(needs := conditions(type(config.model), name)):
                 raise MetaFunError(f"it has no effect with this --{' or --'.join(needs)}")
@@ -89,11 +89,8 @@ def _ends(values: Any) -> list[Any]:
 
 
 def _check_form(values: Any, kind: Any) -> None:
-    if (
-        isinstance(values, list)
-        and values
-        and all(isinstance(v, str | int | float) for v in values)
-    ):
+    choices = values if isinstance(values, list) else []
+    if choices and all(isinstance(choice, str | int | float) for choice in choices):
         return
     if not (isinstance(values, dict) and values.keys() - {"log"} == {"low", "high"}):
         raise MetaFunError('give a list of choices, or {"low": ..., "high": ..., "log": false}')

@@ -14,7 +14,6 @@ from metafun_jax.core.scaling import Scaling
 from metafun_jax.data import sharding
 from metafun_jax.data.samplers import HostSampler, Sampler, first_episodes
 from metafun_jax.data.splits import Seen
-from metafun_jax.files import replacing
 from metafun_jax.models.structure import Structure
 from metafun_jax.plots.training import plot_fit, plot_learning_curve
 from metafun_jax.runs import seen
@@ -32,7 +31,7 @@ class Reporter:
 
     def __init__(self, record: Record, progress: Progress, met: Seen, callback: Callback | None):
         self.record, self.progress, self.met, self.callback = record, progress, met, callback
-        self.stop_asked = False  # By the callback, which returned True or failed.
+        self.stop_asked = False  # It is set when the callback returns True or fails.
         self.failure: Exception | None = None
         self.active = sharding.is_writer()
         console = rich.console.Console(stderr=True)
@@ -83,8 +82,7 @@ class Reporter:
         if not self.active:
             return
         workdir, spec, progress = self.record.config.workdir, self.record.spec, self.progress
-        with replacing(workdir / LEARNING_CURVE) as path:
-            plot_learning_curve(progress.rows, progress.best_step, path)
+        plot_learning_curve(progress.rows, progress.best_step, workdir / LEARNING_CURVE)
         if spec.x_shape == (1,) and spec.y_dim == 1:
             self._plot_fit(structure, best, sampler)
         say(messages.closing(self.record, progress))
@@ -110,5 +108,5 @@ class Reporter:
         known, asked = (
             (restore(x, spec.x_scaling), restore(y, spec.y_scaling)) for x, y in (context, targets)
         )
-        with replacing(self.record.config.workdir / FIT) as path:
-            plot_fit(restore(grid, spec.x_scaling), mean, band, known, asked, path)
+        path = self.record.config.workdir / FIT
+        plot_fit(restore(grid, spec.x_scaling), mean, band, known, asked, path)
