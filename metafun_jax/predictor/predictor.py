@@ -52,10 +52,11 @@ class Predictor(CompiledModel):
     @functools.cached_property
     def model(self) -> Model:
         """The trained NNX module, with the scaling inside, to use within another model."""
-        model, spec = self._structure(jax.tree.map(jax.numpy.copy, self.weights)), self.spec
-        if spec.x_scaling is None and spec.y_scaling is None:
-            return model
-        return Scaled(model, spec.x_scaling, spec.y_scaling)
+        scalings = self.spec.x_scaling, self.spec.y_scaling
+        # The first use may be inside a user's `jax.jit`, whose tracers must not be kept.
+        with jax.ensure_compile_time_eval():
+            model = self._structure(jax.tree.map(jax.numpy.copy, self.weights))
+            return Scaled(model, *scalings) if any(scalings) else model
 
     def adapt(self, x_context: Any, y_context: Any, num_iters: int | None = None) -> "Adapted":
         """Learns one task. In regression, an empty context gives the prior.
