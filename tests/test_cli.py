@@ -1,19 +1,18 @@
 """Flags, flag files and one-line errors."""
 
 import importlib
-import typing
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
-from helpers import blobs, start, structure
+from helpers import blobs, start
 
 from metafun_jax import MetaFunError, Model, configure
 from metafun_jax.cli import flags, main, train
 from metafun_jax.config import DataConfig, Range, TrainingConfig
 from metafun_jax.config.models import MODELS
-from metafun_jax.config.options import idle, option_types
+from metafun_jax.config.options import option_types
 from metafun_jax.config.sources import SOURCES
 from metafun_jax.runs.build import model_class
 
@@ -128,15 +127,6 @@ def test_help_imports_no_jax():
             "train --workdir=run --data=features.npz --train_on_val --patience=2",
             "--patience has no",
         ),
-        ("train --workdir=run --train_on_val --eval_episodes=9", "--eval_episodes has no effect"),
-        (
-            "train --workdir=run --update=gradient --decoder=none --hidden_dim=9",
-            "--hidden_dim has no effect",
-        ),
-        (
-            "train --workdir=run --data=features.npz --update=gradient --num_layers=3",
-            "--num_layers has no effect",
-        ),
         ("train --workdir=run --decoder=none --repr_dim=16", "--repr_dim has no effect"),
         ("train --workdir=run --preset=paper --input_decay=3", "--input_decay has no effect"),
         ("train --workdir=run --model=cnp --num_iters=2", "does not apply to --model=cnp"),
@@ -168,27 +158,6 @@ def test_python_options_are_checked_as_flags_are():
     with pytest.raises(MetaFunError, match="not a whole number"):
         configure(workdir="run", steps=2.5)
     assert configure(workdir="run", shots=(2, 4), steps=np.int64(3)).data.shots == Range(2, 4)
-
-
-@pytest.mark.parametrize("task", ["regression", "classification"])
-def test_a_size_is_idle_just_where_it_changes_no_weight(task, monkeypatch):
-    group = MODELS["metafun"][task].config
-    sizes = {"hidden_dim": 6, "num_layers": 2}
-    plain = sizes | {"update": "gradient", "decoder": "none", "pooling": "se_kernel"}
-    plain |= {"initial": "zero"}
-    parts = [
-        plain | {name: choice}
-        for name in ("update", "decoder", "pooling", "initial")
-        for choice in typing.get_args(option_types(group)[name])
-    ]
-    cases = [(each, name, name in idle([group], each)) for each in parts for name in sizes]
-    monkeypatch.setattr("metafun_jax.config.options.idle", lambda *_: {})  # Lets any size through.
-    for options, name, is_idle in cases:
-        one, other = (
-            structure(task, 3, 1, paper=False, **each).shapes
-            for each in (options, options | {name: 4})
-        )
-        assert (one == other) == is_idle, (name, options)
 
 
 @pytest.mark.parametrize("source", SOURCES, ids=lambda source: source.name)

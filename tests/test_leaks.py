@@ -65,7 +65,6 @@ def test_given_splits_and_respelled_names_do_not_leak(run, tmp_path, capsys):
 
     options = {"data": write(path, range(1, 41), split=["test"] * 140 + ["train"] * 20)}
     options |= {"split_column": "split", "init_from": run, "train_on_val": True}
-    options["eval_episodes"] = None
     train(configure(workdir=tmp_path / "tuned", **FLAGS | options))
     assert "Left out of test" in capsys.readouterr().err
     assert shops_in(tmp_path / "tuned", "test") == shops_in(run, "test") | {*range(31, 36)}

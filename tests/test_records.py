@@ -135,11 +135,7 @@ def test_an_earlier_record_names_the_values_to_give(tmp_path, set_default):
     record.check_resumes(configure(workdir=tmp_path, damping=damping, **options), False)
 
 
-@pytest.mark.parametrize("custom_model", [False, True])
-def test_a_run_with_options_that_are_now_refused_opens_and_resumes(tmp_path, custom_model):
-    options = {"train_on_val": True, "update": "gradient", "decoder": "none"}
-    begin(tmp_path, custom_model, **options)
-    edit(tmp_path, lambda stored: stored["options"].update(eval_episodes=9, hidden_dim=9))
-    record = Record.read(tmp_path)
-    assert record.config.model.hidden_dim == (9 if custom_model else 64)
-    record.check_resumes(configure(workdir=tmp_path, **options), custom_model)
+def test_a_run_with_an_option_that_is_now_refused_opens_and_resumes(tmp_path):
+    begin(tmp_path, False, decoder="none")
+    edit(tmp_path, lambda stored: stored["options"].update(repr_dim=16))
+    Record.read(tmp_path).check_resumes(configure(workdir=tmp_path, decoder="none"), False)

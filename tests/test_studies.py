@@ -154,7 +154,7 @@ def test_each_ablation_changes_what_it_names(script, tmp_path):
     assert [{k: v for k, v in other.items() if v != full[k]} for other in others] == [
         {"pooling": "deep_kernel", "step_size": 0.1},
         {"pooling": "se_kernel", "step_size": 0.1},
-        {"update": "gradient", "hidden_dim": 16, "num_layers": 1},  # It has no MLP to size.
+        {"update": "gradient"},
         {"decoder": "none", "repr_dim": 64, "dropout": 0.0, "orthogonality_weight": 0.0},
         {"num_iters": 1},
     ]

@@ -137,7 +137,7 @@ def test_early_stopping_keeps_the_best(classes):
 
 
 def test_training_on_val_keeps_the_final_weights(classes, capsys):
-    progress = train(config := classes(train_on_val=True, eval_episodes=None))
+    progress = train(config := classes(train_on_val=True))
     assert "train: 1,200 rows, 20 classes" in capsys.readouterr().err
     items, best_step = saved(config.workdir)
     assert best_step == 20 and progress.rows[-1].keys() == {

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from typing import Any, Literal
 
-from metafun_jax.config.options import Condition, Options, option
+from metafun_jax.config.options import Options, option
 from metafun_jax.config.sources import Source
 from metafun_jax.errors import MetaFunError
 
@@ -12,9 +12,6 @@ _LINEAR_WEIGHTS = {"decoder": ("linear_weights",)}
 _PARAMETRIC = {"initial": ("parametric",)}
 _DECODED = {"decoder": ("residual", "conditioned", "hypernetwork")}
 _EMBEDDED = {"pooling": ("attention", "deep_kernel")}
-# The parts of each model that hold an MLP.
-_REGRESSOR_MLPS: list[Condition] = [{"update": ("residual", "neural")}, _DECODED, _PARAMETRIC]
-_CLASSIFIER_MLPS: list[Condition] = [{"update": ("descent", "neural")}, _PARAMETRIC]
 
 # Options that several models have, each with its own default.
 channels = functools.partial(
@@ -71,8 +68,6 @@ class RegressorConfig(MetaFunConfig):
     """
 
     repr_dim: int = channels(64, needs=_DECODED)
-    hidden_dim: int = width(64, needs=[*_REGRESSOR_MLPS, _EMBEDDED])
-    num_layers: int = depth(2, needs=_REGRESSOR_MLPS)
     update: Literal["residual", "neural", "gradient"] = option("residual", "Local update.")
     decoder: Literal["residual", "conditioned", "hypernetwork", "none"] = option(
         "residual", "Decoder."
@@ -127,8 +122,8 @@ class ClassifierConfig(MetaFunConfig):
     """
 
     repr_dim: int = channels(64, needs=_LINEAR_WEIGHTS)
-    hidden_dim: int = width(16, needs=_CLASSIFIER_MLPS)
-    num_layers: int = depth(1, needs=_CLASSIFIER_MLPS)
+    hidden_dim: int = width(16)
+    num_layers: int = depth(1)
     update: Literal["descent", "neural", "gradient"] = option("descent", "Local update.")
     decoder: Literal["scaled", "linear_weights", "none"] = option("scaled", "Decoder.")
     metric: bool = option(True, "Compare features under a learned metric, not just normalised.")

@@ -11,7 +11,6 @@ Checkpoint = Literal["best", "latest", "initial"]
 
 JOB_OPTIONS = ("log_every", "max_minutes", "profile")  # These change no weight and no score.
 MAX_LOGGED_ROWS = 50_000  # Every checkpoint holds all the rows before it.
-_VALIDATED = {"train_on_val": (False,)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,12 +40,12 @@ class TrainingConfig(Options):
         "Precision of the matrix products in training on a GPU or TPU. Weights stay float32.",
     )
     eval_every: int = option(250, "Steps between validations.", at_least=1)
-    eval_episodes: int = option(512, "Episodes in a validation.", at_least=2, needs=_VALIDATED)
+    eval_episodes: int = option(512, "Episodes in a validation.", at_least=2)
     patience: int = option(
         0,
         "Stop after this many validations with no new best. 0 never stops early.",
         at_least=0,
-        needs=_VALIDATED,
+        needs={"train_on_val": (False,)},
     )
     checkpoint_every: int = option(1000, "Steps between checkpoints.", at_least=1)
     init_from: str = option("", "Fine-tune: start from this run's weights and preprocessing.")

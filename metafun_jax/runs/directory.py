@@ -53,9 +53,6 @@ class Record:
             migrate(stored)
             spec, options = Spec.from_json(stored["spec"]), stored["options"]
             config = Config.from_options(path.parent, spec.task, options, stored["defaulted"])
-            if stored["custom_model"]:  # A factory may have read these where MetaFun does not.
-                sizes = {"hidden_dim", "num_layers"} & vars(config.model).keys()
-                vars(config.model).update({name: options[name] for name in sizes})
             return cls(config, spec, stored["fingerprint"], stored["custom_model"])
         except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
             raise MetaFunError(f"{path} is damaged or not a run's record: {error!r}") from None

@@ -89,8 +89,7 @@ def search(workdir: str | os.PathLike[str], **options: Any) -> SearchReport:
     steps = max(trial.best_step, 1)
     best = {"split_seed": 0, **trial.flags, "data": config.data.data}
     best |= {"steps": steps, "train_on_val": True}
-    unused = ("seed", "patience", "eval_episodes")
-    best = {name: value for name, value in best.items() if name not in unused}
+    best = {name: value for name, value in best.items() if name not in ("seed", "patience")}
     written = {name: value for name, value in best.items() if name not in plan.HOOKS + JOB_OPTIONS}
     Report(table, markdown([_shown(row) for row in table.to_dict("records")])).write(root, "trials")
     write_text(root / "best.flags", _flag_file(written, f"Trial {winner} of {len(trials)}."))
