@@ -190,7 +190,7 @@ def test_a_model_with_nothing_for_a_whole_image_is_refused(embed_image):
         ({}, "--text_column is required"),
         ({"text_column": "words"}, "no column 'words'"),
         ({"text_column": "text", "label_column": "kind"}, "is empty"),
-        ({"text_column": "text", "split_column": "text"}, "is not train, val or test"),
+        ({"text_column": "text", "split_column": "text"}, "must be train, val or test"),
         ({"image_size": 32}, "--image_size has no effect"),
         ({"output": "out.csv"}, "must be an .npz"),
         ({"output": "old.npz"}, "already exists"),

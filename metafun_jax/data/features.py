@@ -2,7 +2,7 @@
 
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,38 +28,29 @@ class Features(NamedTuple):
     encoder: str | None = None
     split: Shaped[np.ndarray, " rows"] | None = None  # "train", "val" or "test".
 
+    def all_in(self, split: str) -> "Features":
+        return self._replace(split=np.full(len(self.x), split))
+
 
 def load(config: DataConfig, spec: Spec | None) -> Dataset:
     if config.data == memory.ARRAYS:
-        return feature_dataset({None: _given(memory.content(config.data))}, config, spec)
+        if "x" not in (arrays := memory.content(config.data)):
+            raise MetaFunError(f"data has the keys {some(arrays)}; pass data={{'x': x, 'y': y}}")
+        return feature_dataset([checked(config.data, arrays)], config, spec)
     path = config.path()
     if not path.is_dir():
-        return feature_dataset({None: read_features(path)}, config, spec)
+        return feature_dataset([read_features(path)], config, spec)
     found = {file.stem.lower(): file for file in path.glob("*.npz")}
     if "train" not in found and spec is None:
         raise MetaFunError(f"{path} has no train.npz; give --data one file to split it by class")
-    files = {split: read_features(found[split]) for split in SPLITS if split in found}
-    if not files:
+    parts = [read_features(found[split]).all_in(split) for split in SPLITS if split in found]
+    if not parts:
         raise MetaFunError(f"{path} has none of train.npz, val.npz and test.npz")
-    return feature_dataset(dict(files.items()), config, spec)
+    return feature_dataset(parts, config, spec)
 
 
 def read_features(path: Path) -> Features:
-    return _features(path, read_arrays(path))
-
-
-def _given(arrays: Mapping[str, Any]) -> Features:
-    """From what a user passes in place of a file."""
-    if "x" not in arrays:
-        raise MetaFunError(f"data has the keys {some(arrays)}; pass data={{'x': x, 'y': y}}")
-    return _features(memory.ARRAYS, {k: arrays[k] for k in Features._fields[1:] if k in arrays})
-
-
-def _features(source: Path | str, arrays: dict[str, Any]) -> Features:
-    for name, convert in (("encoder", str), ("names", np.asarray), ("split", np.asarray)):
-        if arrays.get(name) is not None:
-            arrays[name] = convert(arrays[name])
-    return checked(Features(source, **arrays))
+    return checked(path, read_arrays(path))
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
@@ -80,8 +71,10 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
     return arrays
 
 
-def checked(features: Features) -> Features:
-    path, x, y, names, _, split = features
+def checked(path: Path | str, arrays: Mapping[str, Any]) -> Features:
+    """The features in `arrays`, which has the keys of a feature file, if they fit together."""
+    x, y, names, encoder, split = map(arrays.get, Features._fields[1:])
+    names, split = (None if each is None else np.asarray(each) for each in (names, split))
     x = numbers(x, f"x of {path}")
     if not len(x):
         raise MetaFunError(f"{path} has no rows")
@@ -93,7 +86,8 @@ def checked(features: Features) -> Features:
             raise MetaFunError(f"{path} has {len(x):,} rows of x, but {name} is {column.shape}")
     if split is not None and not np.isin(split, SPLITS).all():
         raise MetaFunError(f"split of {path} must hold only {', '.join(SPLITS)}")
-    return features._replace(x=x.astype(np.float32, copy=False), y=y)
+    encoder = None if encoder is None else str(encoder)
+    return Features(path, x.astype(np.float32, copy=False), y, names, encoder, split)
 
 
 def check_against(spec: Spec, features: Features) -> None:
@@ -125,11 +119,8 @@ def labels_of(features: Features) -> Shaped[np.ndarray, " rows"]:
     return features.y
 
 
-def feature_dataset(
-    files: dict[str | None, Features], config: DataConfig, spec: Spec | None
-) -> Dataset:
-    """From each split's features or, under the key None, features still to be split."""
-    parts = list(files.values())
+def feature_dataset(parts: Sequence[Features], config: DataConfig, spec: Spec | None) -> Dataset:
+    """The classes of all `parts`, split as their rows say or else from the seed."""
     encoder = next((part.encoder for part in parts if part.encoder), None)
     spec = spec or Spec(
         "classification", parts[0].x.shape[1:], format={"kind": "arrays", "encoder": encoder}
@@ -138,9 +129,6 @@ def feature_dataset(
         check_against(spec, part)
     x = np.concatenate([part.x for part in parts])
     labels = np.concatenate([labels_of(part) for part in parts])
-    split = None
-    if None not in files:
-        split = np.repeat([SPLITS.index(name) for name in files], [len(part.x) for part in parts])
-    elif (given := files[None].split) is not None:
-        split = np.argmax(given[:, None] == np.array(SPLITS), -1)
+    given = [part.split for part in parts if part.split is not None]
+    split = np.argmax(np.concatenate(given)[:, None] == np.array(SPLITS), -1) if given else None
     return class_dataset(x, labels, split, config, spec)

@@ -18,7 +18,7 @@ from metafun_jax.errors import MetaFunError
 
 _PREFETCH = 2
 _DEVICE_SHARE = 0.25  # Of a device's memory, for each split's data.
-# In one device's batch: numbers in the inputs, and points (times ways, in classification).
+# One device's batch holds at most this many input values, and this many points times ways.
 MAX_INPUTS = 2**30
 MAX_PAIRS = 2**25
 MAX_EPISODE_PIXELS = 2**24  # Each takes 256 bytes after the first convolution.

@@ -38,9 +38,8 @@ def load(config: DataConfig, spec: Spec | None) -> Dataset:
         raise MetaFunError(
             f"{paths['train']} does not exist; leo:DIR is a folder such as miniImageNet/center"
         )
-    return feature_dataset(
-        {split: read_pickle(path) for split, path in paths.items() if path.exists()}, config, spec
-    )
+    parts = [read_pickle(path).all_in(split) for split, path in paths.items() if path.exists()]
+    return feature_dataset(parts, config, spec)
 
 
 def read_pickle(path: Path) -> Features:
@@ -54,4 +53,4 @@ def read_pickle(path: Path) -> Features:
             raise MetaFunError(
                 f"{path} is not a pickle of LEO's embeddings ({error}); download it again"
             ) from None
-    return checked(Features(path, x, labels, keys))
+    return checked(path, {"x": x, "y": labels, "names": keys})

@@ -1,5 +1,6 @@
 """Samplers turn a random key into an episode."""
 
+import abc
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,11 +17,12 @@ from metafun_jax.core.precision import careful_products
 from metafun_jax.data.host import on_host
 
 
-class Sampler(struct.PyTreeNode):
+class Sampler(struct.PyTreeNode, abc.ABC):
     """Draws episodes inside the compiled step. Its arrays live on the device."""
 
+    @abc.abstractmethod
     def sample(self, key: PRNGKeyArray) -> Episode:
-        raise NotImplementedError
+        """One episode, padded to the same shapes whatever the key."""
 
     def facts(self) -> dict[str, int]:
         """What evaluation reports about the pool of episodes, such as its number of classes."""
@@ -47,7 +49,7 @@ class RowSampler(Sampler):
     """Looks up the inputs of a `picker`, whose episodes hold row numbers in their place."""
 
     picker: Sampler
-    x: Shaped[Any, "rows ..."]  # NumPy's until it is put on a device.
+    x: Shaped[Any, "rows ..."]  # A NumPy array until the sampler is put on a device.
 
     def sample(self, key: PRNGKeyArray) -> Episode:
         return self._look_up(self.picker.sample(key))
@@ -114,10 +116,11 @@ def numbers_in_turn(ranks: Int[Array, " count"]) -> Int[Array, " count"]:
 def numbers_in_rounds(ranks: Int[Array, " count"]) -> Int[Array, " count"]:
     """The same numbers in log(count) rounds, each of which joins neighbouring runs of draws.
 
-    An accelerator needs so few launches. A CPU would hold all count^2 comparisons in memory.
+    Few rounds mean few kernel launches on an accelerator. A CPU does not use this form, as it
+    would hold all count^2 comparisons in memory.
     """
     rounds = max(len(ranks) - 1, 0).bit_length()
-    # Below each number, `free` others are taken by no draw of its run.
+    # For each number, `free` counts the smaller ones that no draw of its run has taken.
     numbers = free = jnp.pad(ranks, (0, 2**rounds - len(ranks)))
     for level in range(rounds):
         (early, late), (early_free, late_free) = (

@@ -14,7 +14,7 @@ from metafun_jax.errors import MetaFunError
 
 SPLITS = ("train", "val", "test")
 TRAIN, VAL, TEST, UNUSED = range(4)
-# What people call them, and the index of each in SPLITS.
+# What people call the splits, and the index of each in SPLITS.
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), TRAIN),
     **dict.fromkeys(("val", "valid", "validation", "dev"), VAL),
@@ -54,7 +54,7 @@ def split_groups(
     """Each group's index in SPLITS: the `given` one of its rows, or else drawn from the seed.
 
     No group that the model has been trained or validated on is for test. A drawn val or test
-    split has `at_least` groups where a third of them is that many.
+    split has `at_least` groups, but for that no more than a third of them.
     """
     what, names, group = groups
     split, earlier = np.zeros(len(names), int), groups.earlier_splits(seen)
@@ -101,7 +101,7 @@ class Memory(NamedTuple):
 def remember(
     groups: Groups, split: Int[np.ndarray, " rows"], seen: Seen, *arrays: np.ndarray
 ) -> Memory:
-    """`arrays` hold the rows, before any scaling."""
+    """Adds the groups to what the model has `seen`. `arrays` hold the rows, before any scaling."""
 
     def checksum(row: int) -> int:
         with np.errstate(over="ignore"):  # Single precision survives a trip through text.
@@ -109,7 +109,7 @@ def remember(
 
     keys, first = groups.keys(), np.unique(groups.of_row, return_index=True)[1].tolist()
     added = ({key: (int(split[row]), checksum(row))} for key, row in zip(keys, first, strict=True))
-    # Other data may reuse names, such as 0, 1 and 2. It does not also hold the same rows.
+    # Other data may reuse names such as 0, 1 and 2, so a repeat must also hold the same rows.
     named_alike, same = groups.earlier_splits(seen) < TEST, set()
     for row in np.flatnonzero(named_alike[groups.of_row]).tolist():
         if (key := keys[groups.of_row[row]]) not in same and checksum(row) == seen[key][1]:

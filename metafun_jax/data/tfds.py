@@ -6,14 +6,13 @@ from typing import Any
 
 import jax
 import numpy as np
-from PIL import Image
 
 from metafun_jax.config import DataConfig
 from metafun_jax.console import say, some
 from metafun_jax.data.classes import class_dataset
 from metafun_jax.data.dataset import Dataset, Spec
-from metafun_jax.data.features import Features, checked, feature_dataset
-from metafun_jax.data.images.pixels import MAX_BYTES, open_image, read_images
+from metafun_jax.data.features import checked, feature_dataset
+from metafun_jax.data.images.pixels import MAX_BYTES, read_images
 from metafun_jax.data.splits import SPLIT_NAMES
 from metafun_jax.errors import MetaFunError
 
@@ -41,11 +40,13 @@ def load(config: DataConfig, spec: Spec | None) -> Dataset:
         numbers[index] = example[y_key]
         return example[x_key]
 
-    def read_image(index: int, side: int) -> Image.Image:
-        return open_image(io.BytesIO(read(index)), f"image {index} of {config.data}", side)
-
     if images:
-        x, spec = read_images(read_image, len(source), config, spec)
+        x, spec = read_images(
+            lambda i: (io.BytesIO(read(i)), f"image {i} of {config.data}"),
+            len(source),
+            config,
+            spec,
+        )
     else:
         x = _read_features(read, len(source), f"{x_key} of {config.data}")
     known = numbers >= 0
@@ -55,11 +56,11 @@ def load(config: DataConfig, spec: Spec | None) -> Dataset:
     if images:
         assert spec is not None
         return class_dataset(x, labels, None, config, spec)
-    return feature_dataset({None: checked(Features(config.data, x, labels))}, config, spec)
+    return feature_dataset([checked(config.data, {"x": x, "y": labels})], config, spec)
 
 
 def _builder(config: DataConfig) -> Any:
-    """It only reads files, and downloads nothing."""
+    """A builder that only reads prepared files, and downloads nothing."""
     try:
         return tfds.core.read_only_builder.builder_from_files(config.argument)
     except (tfds.core.DatasetNotFoundError, ValueError):
@@ -70,7 +71,7 @@ def _builder(config: DataConfig) -> Any:
 
 
 def _examples(builder: Any, config: DataConfig, decoders: dict[str, Any] | None) -> Any:
-    # Others can repeat these examples, as Omniglot's small1 and small2 do.
+    # Splits with other names can repeat these examples, as Omniglot's small1 and small2 do.
     splits = sorted(split for split in builder.info.splits if split in SPLIT_NAMES)
     if splits and (others := sorted(set(builder.info.splits) - set(splits))):
         say(f"Left out of {config.data}, as not train, validation or test: {some(others)}")

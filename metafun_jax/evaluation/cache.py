@@ -70,7 +70,7 @@ def _compute(
 ) -> dict[str, np.ndarray]:
     workdir = run.record.config.workdir
     evaluation = Evaluation(workdir, options, model_factory, episode_fn)
-    about = ({} if episode_fn else {"shots": str(evaluation.sizes.shots)}) | evaluation.facts
+    about = evaluation.about
     say(f"Scoring {workdir} on {options.episodes:,} {options.split} episodes ({describe(about)})")
     scorer = evaluation.scorer(history=history)
     scores = {_MODEL: scorer(sharding.put(run.weights, sharding.replicated()))}

@@ -46,11 +46,11 @@ class Evaluation:
         self.sampler = self.dataset.sampler(options.split, self.sizes)
         if likelihood := self.run.structure(self.run.weights).likelihood:
             self.dataset.check_outputs(likelihood, options.split, self.sizes)
-        self.facts = self.sampler.facts() if isinstance(self.sampler, Sampler) else {}
-        if options.ways and self.facts.get("ways", options.ways) < options.ways:
-            raise MetaFunError(
-                f"the {options.split} split has only {self.facts['ways']} classes; lower --ways"
-            )
+        # What reports say of the episodes: their shots and ways, and the classes or tasks in use.
+        self.about: dict[str, Any] = {} if episode_fn else {"shots": str(self.sizes.shots)}
+        self.about |= self.sampler.facts() if isinstance(self.sampler, Sampler) else {}
+        if options.ways and (ways := self.about.get("ways", options.ways)) < options.ways:
+            raise MetaFunError(f"the {options.split} split has only {ways} classes; lower --ways")
 
     def scorer(self, *, history: bool = False) -> Scorer:
         return Scorer(
@@ -109,16 +109,14 @@ def evaluate(
         if restored and "initial" in restored[0]:  # A damaged run may have lost them.
             others["starting_rule"] = evaluation.scores(scorer, restored[0]["initial"])
 
-    spec, sizes = run.record.spec, evaluation.sizes
-    trained_iters = run.structure(run.weights).num_iters
+    spec, trained_iters = run.record.spec, run.structure(run.weights).num_iters
     return {
         **summarise(scores, spec),
         "episodes": config.episodes,
         "step": run.step,
         "split": config.split,
         "num_iters": trained_iters if config.num_iters is None else config.num_iters,
-        **({} if episode_fn else {"shots": str(sizes.shots)}),
-        **evaluation.facts,
+        **evaluation.about,
         "baselines": {
             name: summarise(other, spec) | paired_difference(scores, other, spec)
             for name, other in others.items()

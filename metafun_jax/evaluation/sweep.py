@@ -39,7 +39,7 @@ class EpisodeSweep:
         self.run_batch = jax.jit(run_batch, out_shardings=sharding.replicated())
 
     def keys(self, index: ArrayLike) -> PRNGKeyArray:
-        """Of the episodes in a batch."""
+        """The keys of the episodes in batch `index`."""
         return episode_keys(jax.random.key(self._seed), index * self.batch_size, self.batch_size)
 
     def __call__(self, weights: Variables, feed: Feed) -> PyTree:

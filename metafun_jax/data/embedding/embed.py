@@ -46,7 +46,8 @@ def embed(config: EmbedConfig) -> Features:
     encoder = (encoders.ImageEncoder if data.is_dir() else encoders.TextEncoder)(config)
     split = None if items.split is None else np.array(SPLITS)[items.split]
     x = encoder.encode(items.inputs)
-    features = checked(Features(output, x, items.labels, items.names, encoder.name, split))
+    arrays = {"x": x, "y": items.labels, "names": items.names, "split": split}
+    features = checked(output, arrays | {"encoder": encoder.name})
     arrays = {k: v for k, v in features._asdict().items() if k != "path" and v is not None}
     with replacing(output) as draft, draft.open("wb") as file:
         np.savez(file, **arrays)
@@ -77,12 +78,9 @@ def _texts(path: Path, config: EmbedConfig) -> _Items:
     def cells(column: str) -> np.ndarray:
         return np.array(table.text(column).tolist())
 
-    split = rows.split_numbers(table, config.split_column) if config.split_column else None
-    if split is not None and (split < 0).any():
-        table.refuse(config.split_column, split < 0, "is not train, val or test; correct it")
     return _Items(
         table.text(text_column).tolist(),
         cells(config.name_column) if config.name_column else table.frame.index.to_numpy(),
         cells(config.label_column) if config.label_column else None,
-        split,
+        rows.given_splits(table, config.split_column) if config.split_column else None,
     )

@@ -1,5 +1,6 @@
 """Pretrained Hugging Face encoders. No code that comes with a model is run."""
 
+import abc
 import contextlib
 import inspect
 import logging
@@ -25,12 +26,12 @@ try:
 except ImportError:
     raise MetaFunError("embedding needs the embed extra: pip install '.[embed]'") from None
 
-_DECODED_SIDE = 512  # Above what encoders read.
+_DECODED_SIDE = 512  # This is larger than the images that encoders read.
 _AVERAGED = ("ijepa",)  # Their authors take the mean over patches, as they have no class token.
 _LOADING = ("cannot be loaded", "check the name and the connection")
 
 
-class Encoder:
+class Encoder(abc.ABC):
     """A model in evaluation mode, on a GPU if there is one."""
 
     kind: str  # "image" or "text".
@@ -39,7 +40,7 @@ class Encoder:
         self.config = config
         folder = Path(config.encoder).expanduser()
         self.source = str(folder.resolve()) if folder.is_dir() else config.encoder
-        # What makes the same features, which is what runs compare.
+        # The name holds all that changes the features, so that a run can refuse other ones.
         self.name = self.source + (f" --image_size={size}" if (size := config.image_size) else "")
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
@@ -64,8 +65,9 @@ class Encoder:
             parts = [self.encode_batch(inputs[i : i + size]).cpu().numpy().copy() for i in starts]
         return np.concatenate(parts)
 
+    @abc.abstractmethod
     def encode_batch(self, inputs: Sequence[Any]) -> torch.Tensor:
-        raise NotImplementedError
+        """A row of features for each input."""
 
     def _unfit(self) -> contextlib.AbstractContextManager:
         return self._failing(f"cannot encode these {self.kind}s", f"choose one for {self.kind}s")
@@ -139,10 +141,10 @@ class TextEncoder(Encoder):
                 self.source, trust_remote_code=False, model_kwargs={"dtype": torch.float32}
             )
         if model.transformers_model is not None:
-            self.load(type(model.transformers_model))  # Only this tells of missing weights.
+            self.load(type(model.transformers_model))  # This refuses missing weights.
         self.prompt = config.prompt or model.prompts.get(model.default_prompt_name) or ""
         self.name += f" --prompt={self.prompt!r}" if self.prompt else ""
-        # The mean over tokens is what a name alone stands for.
+        # The name mentions any step other than the usual mean over tokens.
         steps = [getattr(step, "pooling_mode", type(step).__name__) for step in model]
         if own := [step for step in steps if step not in ("Transformer", "mean", "Normalize")]:
             self.name += f" ({', '.join(map(str, own))})"

@@ -11,7 +11,7 @@ from metafun_jax.config import DataConfig
 from metafun_jax.console import say, some
 from metafun_jax.data.classes import class_dataset
 from metafun_jax.data.dataset import Dataset, Spec
-from metafun_jax.data.images.pixels import SUFFIXES, open_image, read_images
+from metafun_jax.data.images.pixels import SUFFIXES, read_images
 from metafun_jax.data.splits import SPLIT_NAMES
 from metafun_jax.errors import MetaFunError
 
@@ -33,12 +33,7 @@ def load(config: DataConfig, spec: Spec | None) -> Dataset:
     listing = labelled(list_images(Path(config.data)))
     assert listing.labels is not None
     paths = listing.paths
-    x, spec = read_images(
-        lambda index, side: open_image(paths[index], str(paths[index]), side),
-        len(paths),
-        config,
-        spec,
-    )
+    x, spec = read_images(lambda i: (paths[i], str(paths[i])), len(paths), config, spec)
     return class_dataset(x, listing.labels, listing.split, config, spec)
 
 

@@ -1,6 +1,5 @@
 """Omniglot (Lake, Salakhutdinov and Tenenbaum, 2015), split as by Vinyals et al. (2016)."""
 
-import dataclasses
 import io
 import re
 import zipfile
@@ -10,12 +9,11 @@ from pathlib import Path
 import numpy as np
 import platformdirs
 import pooch
-from PIL import Image
 
 from metafun_jax.config import DataConfig
 from metafun_jax.data.classes import class_dataset
 from metafun_jax.data.dataset import Dataset, Spec
-from metafun_jax.data.images.pixels import open_image, read_images
+from metafun_jax.data.images.pixels import read_images
 from metafun_jax.data.splits import SPLITS
 from metafun_jax.errors import MetaFunError
 
@@ -38,13 +36,8 @@ _DRAWING = re.compile(r"images_\w+/([^/]+/character\d+)/\w+\.png")
 def load(config: DataConfig, spec: Spec | None) -> Dataset:
     """Each character, turned by each multiple of 90 degrees, is a class."""
     paths = [Path(config.argument, name) if config.argument else fetch(name) for name in ARCHIVES]
-    drawings = [drawing for path in paths for drawing in read_archive(path)]
-
-    def read(index: int, side: int) -> Image.Image:
-        return open_image(io.BytesIO(drawings[index].png), drawings[index].name, side)
-
-    x, spec = read_images(read, len(drawings), config, spec)
-    characters = [drawing.character for drawing in drawings]
+    names, characters, files = zip(*(each for p in paths for each in read_archive(p)), strict=True)
+    x, spec = read_images(lambda i: (io.BytesIO(files[i]), names[i]), len(files), config, spec)
     return class_dataset(
         np.concatenate([np.rot90(x, turns, (1, 2)) for turns in range(4)]),
         np.array([f"{name}/rot{90 * turns:03}" for turns in range(4) for name in characters]),
@@ -60,18 +53,12 @@ def split_of(character: str) -> str:
     return "test" if names & _TEST else "val" if names & _VAL else "train"
 
 
-@dataclasses.dataclass(frozen=True)
-class Drawing:
-    name: str
-    character: str
-    png: bytes
-
-
-def read_archive(path: Path) -> list[Drawing]:
+def read_archive(path: Path) -> list[tuple[str, str, bytes]]:
+    """Each drawing's name in messages, its character and its PNG file."""
     try:
         with zipfile.ZipFile(path) as archive:
             drawings = [
-                Drawing(f"{name} in {path}", match[1], archive.read(name))
+                (f"{name} in {path}", match[1], archive.read(name))
                 for name in sorted(archive.namelist())
                 if (match := _DRAWING.fullmatch(name))
             ]

@@ -16,6 +16,7 @@ from metafun_jax.data.dataset import Spec
 from metafun_jax.errors import MetaFunError
 
 Pixels = UInt8[np.ndarray, "images side side channels"]
+File = str | os.PathLike[str] | IO[bytes]
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp")
 MAX_BYTES = 2**33  # Of all the images of a data set, once they are resized.
@@ -43,11 +44,11 @@ def encode_inputs(spec: Spec, x: Any, name: str) -> Pixels:
 
 
 def read_images(
-    read: Callable[[int, int], Image.Image], count: int, config: DataConfig, spec: Spec | None
+    find: Callable[[int], tuple[File, str]], count: int, config: DataConfig, spec: Spec | None
 ) -> tuple[Pixels, Spec]:
-    """`read(index, side)` for each index, in the shape of `spec` or else with a new spec.
+    """Decodes `count` images. `find(index)` gives each one's file, and its name in messages.
 
-    A new spec has one channel if no image has any colour.
+    They take the shape of `spec`. A new spec has one channel if no image has any colour.
     """
     if spec is not None and spec.format["kind"] != "images":
         raise MetaFunError(
@@ -55,7 +56,7 @@ def read_images(
             "`metafun embed` first"
         )
     shape = spec.x_shape if spec else (config.image_size, config.image_size, 3)
-    x = stack(lambda index: read(index, shape[0]), count, shape)
+    x = stack(lambda index: open_image(*find(index), shape[0]), count, shape)
     if spec is None and all(np.array_equal(x[..., 0], x[..., other]) for other in (1, 2)):
         x = x[..., :1].copy()
     return x, spec or Spec("classification", x.shape[1:], format={"kind": "images"})
@@ -94,7 +95,7 @@ def to_image(item: Any, name: str, side: int) -> Image.Image:
     return _opaque(Image.fromarray(array[..., 0] if array.shape[2] == 1 else array))
 
 
-def open_image(file: str | os.PathLike[str] | IO[bytes], name: str, side: int) -> Image.Image:
+def open_image(file: File, name: str, side: int) -> Image.Image:
     """Decodes a file. A large JPEG is decoded faster, at no less than twice `side`."""
     try:
         with Image.open(file, formats=_FORMATS) as image:

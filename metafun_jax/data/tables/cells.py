@@ -20,7 +20,7 @@ _GAP = r"|n/?a|n\.a\.|nan|nat|<na>|null|none|missing|\\n|#n/a|#[a-z/0]+[!?]" + "
 _PLAIN = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
 _CURRENCIES = "$€£¥₹"
 _QUANTITY = r"^[<>~+-]?[0-9][0-9.,:]*([^0-9]*)$"  # A number and its unit, as in 3 kg.
-_FEW_CODES, _FEW_UNITS = 12, 4  # Fewer values than the first, or more units, are categories.
+_FEW_CODES, _FEW_UNITS = 12, 4  # Text with fewer values, or more units, is a category.
 _SAMPLE = 2000  # Distinct values that tell whether a column holds dates.
 _DAY = 86_400
 
@@ -154,7 +154,7 @@ class Table:
 
     @functools.cached_property
     def _decimal_marks(self) -> list[str]:
-        """Those that some column of numbers leaves in no doubt."""
+        """The decimal marks that some column of numbers leaves in no doubt."""
         marks: set[str] = set()
         for _, cells in self.frame.items():
             if cells.dtype.kind in "OU" and not is_nested(cells):
@@ -184,7 +184,7 @@ class Table:
 
 
 def is_nested(cells: pd.Series) -> bool:
-    """Whether they are lists, records or bytes, as those of a Parquet file can be."""
+    """Whether the cells are lists, records or bytes, as those of a Parquet file can be."""
     if cells.dtype.kind != "O" or isinstance(cells.dtype, pd.StringDtype):
         return False
     kinds = (list, tuple, dict, set, bytes, np.ndarray)

@@ -42,7 +42,7 @@ COMPACT = {
     "YYYYWW": (rf"{_YEAR}(\d\d)", r"\1W\2"),
     "YYMMDD": (r"(\d\d)(\d\d)(\d\d)", r"\1-\2-\3"),
 }
-# Counters fit these too, so they must space the values more evenly than numbers do.
+# Plain counters fit these too, so the values must be spaced more evenly as dates than as numbers.
 _LIKE_COUNTERS = ("DDMMYYYY", "MMDDYYYY", "MMYYYY", "YYYYQ", "YYYYWW", "YYMMDD")
 _ISO_DAY = r"\d{4}-\d\d-\d\d"
 _CLOCK = (

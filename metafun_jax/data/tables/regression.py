@@ -22,7 +22,7 @@ _DEFAULT_HORIZON = 10  # In steps of the order column.
 
 
 def with_forecast(rows: Rows, config: DataConfig, spec: Spec, order: str) -> Spec:
-    """Adds the horizon and the window and, unless a trained model fixes them, the units."""
+    """Adds the horizon and the window to `spec`. A new model also gets units of time and change."""
     layout = Layout.of(spec)
     if layout.forecast and TRAIN not in rows.split:
         return spec

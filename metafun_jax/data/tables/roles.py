@@ -16,7 +16,8 @@ from metafun_jax.errors import MetaFunError
 
 _TIME_WORDS = r"date|day|week|month|time|period|stamp|datum|fecha|^(?:t|ds|dt|ts)$"
 _ROW_WORDS = r"(?:row|record|obs)? ?(?:id|index|idx|#|no\.?|nr|num|number)|row"
-# Counts of time: the range of those from the last decades, and the length of a day in them.
+# Dates as a spreadsheet's days, or as Unix time from seconds to nanoseconds. Each entry has the
+# lowest and highest value of recent decades, and the length of a day.
 _SERIALS = ((20_000, 60_000, 1), *((5e8 * k, 2.5e9 * k, 86_400 * k) for k in (1, 1e3, 1e6, 1e9)))
 
 
@@ -78,7 +79,7 @@ def input_kinds(table: Table, config: DataConfig, notes: Notes) -> dict[str, Kin
 
 
 def reshaping_hint(table: Table) -> str:
-    """For a table with a column for each time, which no flags can make sense of."""
+    """Advice to add to an error if the table seems to have a column for each time."""
     names = pd.Series(list(map(str, table.frame.columns)), dtype=str)
     times = names[names.str.contains(r"(?:^|\D)(?:19|20)\d\d|^\d+$|^[A-Za-z]{3}-\d\d$")]
     if len(times) < 3:

@@ -61,6 +61,13 @@ def groups(
     return index, names
 
 
+def given_splits(table: Table, column: str) -> Int[np.ndarray, " rows"]:
+    """Each row's index in SPLITS, from a column that must name one."""
+    if ((given := split_numbers(table, column)) < 0).any():
+        table.refuse(column, given < 0, "must be train, val or test")
+    return given
+
+
 def split_numbers(table: Table, column: str) -> Int[np.ndarray, " rows"]:
     """Each row's index in SPLITS, or -1 for any other text."""
     index, names = pd.factorize(table.text(column))

@@ -15,7 +15,7 @@ from metafun_jax.data.tables.forecast import SLACK
 
 
 class TaskPicker(Sampler):
-    """Picks a task, and rows of it. Each task is a start and a size."""
+    """Picks a task, and rows of it. A task's rows are `size` in a row from `start`."""
 
     y: Float[Any, "rows outputs"]
     start: Int[Any, " tasks"]
@@ -54,7 +54,7 @@ class Cuts(NamedTuple):
 
 
 class ForecastPicker(TaskPicker):
-    """The latest rows before a cut, and some of those after it. A task is a run of `cuts`."""
+    """The latest rows before a cut, and some of those after it. `start` counts `cuts`."""
 
     cuts: Cuts
 
@@ -84,7 +84,7 @@ def task_picker(
 def forecast_picker(
     task: Int[np.ndarray, " rows"], y: np.ndarray, cuts: Cuts, shots: Range, queries: Range
 ) -> ForecastPicker:
-    # A cut needs the least of `shots` behind it, unless its task has no such cut.
+    # A cut needs `shots.low` rows before it. In a shorter task, only the last cut is kept.
     longest, owner = np.zeros(task.max() + 1, int), task[cuts.row]
     np.maximum.at(longest, owner, cuts.past)
     longest_here = longest[owner]  # Named, as mypy takes minutes over the nested overloads.

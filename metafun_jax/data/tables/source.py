@@ -4,7 +4,6 @@ import dataclasses
 import functools
 
 import numpy as np
-import pandas as pd
 from jaxtyping import Bool, Float, Int
 
 from metafun_jax.config import DataConfig, memory
@@ -32,7 +31,10 @@ def load(config: DataConfig, spec: Spec | None) -> Dataset:
     roles.check_flags(config)
     stored = _stored_layout(spec, config) if spec else None
     expected = [name for _, name in roles.named_columns(config)]
-    table = Table(_cells(config, expected), config.data)
+    if config.data == memory.FRAME:
+        table = Table(read_frame(memory.content(config.data), config.data), config.data)
+    else:
+        table = Table(read_table(config.path(), expected), config.data)
     if not len(table):
         raise MetaFunError(f"{table.name} has no rows below its header")
     config = dataclasses.replace(config, task_column=tasks.task_columns(table, config.task_column))
@@ -64,7 +66,7 @@ def load(config: DataConfig, spec: Spec | None) -> Dataset:
     else:
         layout = dataclasses.replace(stored, task=config.task_column, label=config.label_column)
 
-    # Differences between the splits of one table are no news. Those from a trained model's are.
+    # Unseen categories and far values are worth a note only if the model knows another table.
     x = layout.features(table, notes if stored else Notes())
     met = remember(groups, split, seen, x, y)
     if spec is None:
@@ -89,12 +91,6 @@ def load(config: DataConfig, spec: Spec | None) -> Dataset:
     return dataclasses.replace(dataset, summary=summary, memory=met)
 
 
-def _cells(config: DataConfig, expected: list[str]) -> pd.DataFrame:
-    if config.data == memory.FRAME:
-        return read_frame(memory.content(config.data), config.data)
-    return read_table(config.path(), expected)
-
-
 def _usable_rows(
     table: Table, config: DataConfig, stored: Layout | None, order: Column | None, notes: Notes
 ) -> tuple[Table, Float[np.ndarray, "rows outputs"]]:
@@ -111,6 +107,13 @@ def _usable_rows(
 
 def _stored_layout(spec: Spec, config: DataConfig) -> Layout:
     """A trained model's layout, if the flags ask for the same columns."""
+
+    def refuse(flags: str) -> None:
+        raise MetaFunError(
+            f"the model was trained with {flags}; give the same, or train a new one without "
+            "--init_from"
+        )
+
     layout = Layout.of(spec)
     order = [layout.forecast.order] if layout.forecast else []
     inputs = [column.name for column in layout.inputs]
@@ -121,19 +124,12 @@ def _stored_layout(spec: Spec, config: DataConfig) -> Layout:
         ("x_columns", [*asked_order, *(config.x_columns or inputs)], inputs),
     ):
         if set(map(folded, asked)) != set(map(folded, known)):
-            raise MetaFunError(
-                f"the model was trained with --{flag}={','.join(known)}; give the same, or train "
-                "a new one without --init_from"
-            )
+            refuse(f"--{flag}={','.join(known)}")
     if config.sampled != (layout.classes is not None):
-        trained = (
+        refuse(
             "--frequencies=balanced"
             if config.sampled
             else "--task_column and natural --frequencies"
-        )
-        raise MetaFunError(
-            f"the model was trained with {trained}; give the same, or train a new one without "
-            "--init_from"
         )
     return layout
 
@@ -159,10 +155,7 @@ def _given_splits(
     if trained and not matching_columns(table.frame, config.split_column):
         notes.append(f"there is no column {config.split_column!r}, so every row is a test row")
         return np.full(len(table), SPLITS.index("test"))
-    given = rows.split_numbers(table, config.split_column)
-    if (given < 0).any():
-        table.refuse(config.split_column, given < 0, "must be train, val or test")
-    return given
+    return rows.given_splits(table, config.split_column)
 
 
 def _fit_layout(

@@ -17,7 +17,7 @@ _FRACTION = r"-?[0-9]*[.,][0-9]+"
 
 
 def task_columns(table: Table, given: Sequence[str]) -> tuple[str, ...]:
-    """The flag was split at its commas, which may be part of one column's name."""
+    """The columns of --task_column. If one column has the whole value as its name, it is that."""
     whole = ",".join(given)
     return (whole,) if given and matching_columns(table.frame, whole) else tuple(given)
 
@@ -46,7 +46,7 @@ def check_one_task(
     if not missing or (known := _spare_columns(context, familiar, index=True)).empty:
         return
     plain = context.frame.loc[:, [not is_nested(cells) for _, cells in context.frame.items()]]
-    known = known[~(plain.duplicated().to_numpy() & known.duplicated())]  # Copies group nothing.
+    known = known[~(plain.duplicated().to_numpy() & known.duplicated())]  # Drops copied rows.
     asked = {} if target is None else _spare_columns(target, familiar, index=True)
     for name, cells in known.items():
         own, theirs = (each[each != ""] for each in (cells, asked.get(name, cells[:0])))
@@ -66,7 +66,8 @@ def _groups_rows(known: pd.Series, asked: pd.Series, is_index: bool) -> bool:
         return repeats and ((known != known.shift()).sum() == count or count <= len(known) / 4)
     if repeats or not asked.isin(known).any():
         return repeats
-    # A context of one row a task repeats nothing by itself. Row numbers may restart in each table.
+    # With one context row for each task, names repeat only in the targets. So do row numbers
+    # that restart in each table, and those must not count.
     numbered = any(known.tolist() == [str(i + first) for i in range(count)] for first in (0, 1))
     return 1 < both.nunique() <= (len(both) - numbered) / 2
 
