@@ -79,7 +79,7 @@ def base_rate(episode: Episode) -> Categorical:
     return Categorical.masked(jnp.tile(logits, (len(episode.y_target), 1)), episode.class_mask)
 
 
-def exact_posterior(episode: Episode) -> Gaussian:
+def exact_posterior(episode: Episode) -> Prediction:
     assert episode.posterior is not None
     return episode.posterior
 

@@ -48,9 +48,9 @@ def embed(config: EmbedConfig) -> Features:
     x = encoder.encode(items.inputs)
     arrays = {"x": x, "y": items.labels, "names": items.names, "split": split}
     features = checked(output, arrays | {"encoder": encoder.name})
-    arrays = {k: v for k, v in features._asdict().items() if k != "path" and v is not None}
+    stored = {k: v for k, v in features._asdict().items() if k != "path" and v is not None}
     with replacing(output) as draft, draft.open("wb") as file:
-        np.savez(file, **arrays)
+        np.savez(file, **stored)
     return features
 
 
