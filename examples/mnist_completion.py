@@ -51,7 +51,7 @@ def complete(predictor, images, size):
     return shown, np.array(completed), float(np.mean(losses))
 
 
-def draw(images, results, path, digits=8):
+def draw(images, results, path, digits=10):
     """A column for each digit. The rows are each context and its completion, then the truth."""
     rows = {}
     for size, (shown, completed, _) in results.items():
@@ -60,10 +60,12 @@ def draw(images, results, path, digits=8):
     rows["truth"] = images.repeat(3, -1)
     figure = Figure(figsize=(0.6 * digits + 1, 0.6 * len(rows)), layout="constrained")
     for axis, (name, row) in zip(figure.subplots(len(rows)), rows.items(), strict=True):
-        axis.imshow(np.hstack(row[:digits].reshape(-1, SIDE, SIDE, 3)), interpolation="nearest")
+        tiles = row[:digits].reshape(-1, SIDE, SIDE, 3)
+        spaced = np.pad(tiles, [(0, 0), (0, 0), (1, 1), (0, 0)], constant_values=1)
+        axis.imshow(np.hstack(spaced), interpolation="nearest")
         axis.set(xticks=[], yticks=[], frame_on=False)
         axis.set_ylabel(name, rotation=0, ha="right", va="center")
-    figure.savefig(path, dpi=110)
+    figure.savefig(path, dpi=110, bbox_inches="tight")
 
 
 def main(data, workdir, **flags):
