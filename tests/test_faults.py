@@ -80,7 +80,7 @@ def test_a_signal_saves_and_reports_an_unfinished_run(regression_run, tmp_path, 
 
 
 def test_readers_work_beside_a_trainer_and_a_second_trainer_is_refused(tmp_path, cli):
-    flags = "--steps=1000000", "--checkpoint_every=5"
+    flags = "--steps=1000000", "--checkpoint_every=5", "--schedule=constant"
     process = trainer(tmp_path, *flags)
     try:
         wait_for(process, lambda: saved_steps(tmp_path))
@@ -88,11 +88,15 @@ def test_readers_work_beside_a_trainer_and_a_second_trainer_is_refused(tmp_path,
         assert code == 1 and "another process is training" in err
         steps = [load(tmp_path, checkpoint="latest").step for _ in range(10)]
         assert steps == sorted(steps) and steps[0] < steps[-1]
-        assert evaluate(tmp_path, split="val", episodes=32)["mse"] < 10
+        wait_for(process, lambda: max(saved_steps(tmp_path), default=0) >= 200)
+        result = evaluate(tmp_path, split="val", episodes=32)
         assert process.poll() is None
     finally:
         process.kill()
         process.communicate()
+    # The reader scored the very weights that the trainer had, and those had learned.
+    scores = {row["step"]: row["val_mse"] for row in metrics(tmp_path)}
+    assert result["mse"] == pytest.approx(scores[result["step"]]) and result["mse"] < scores[0] / 2
 
 
 _WITHOUT_FLOCK = """

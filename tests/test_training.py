@@ -7,7 +7,17 @@ import chex
 import jax
 import numpy as np
 import pytest
-from helpers import CLASSIFICATION, REGRESSION, TIMES, as_flags, assert_close, blobs, metrics, saved
+from helpers import (
+    CLASSIFICATION,
+    REGRESSION,
+    TIMES,
+    as_flags,
+    assert_close,
+    blobs,
+    metrics,
+    random_weights,
+    saved,
+)
 from scipy import stats
 
 from metafun_jax import MetaFunError, Model, configure, evaluate, load, train
@@ -128,6 +138,42 @@ def test_raising_steps_starts_a_new_cycle_that_learns(copy):
     for kind in ("linear", "cosine"):
         rates = schedule(TrainingConfig(steps=800, schedule=kind), 600)(np.arange(600, 800))
         assert rates.max() == pytest.approx(1e-3) and 0 < rates.min() < 1e-5
+
+
+def test_a_run_keeps_a_mean_of_its_weights_that_turns_into_a_moving_average(classes):
+    config = classes(average_decay=0.75, steps=7, schedule="constant")
+    trainer, history = Trainer(config, None, None), []
+    state, inputs = trainer.state, trainer.stepper.inputs(range(7))
+    for _ in range(7):
+        state = trainer.stepper.advance(state, inputs, 1)
+        history.append(jax.tree.map(np.array, state.weights))
+    # The plain mean lasts while it gives a new step more than 1 - 0.75 of the weight.
+    shares = [0.75**3 / 4] * 4 + [0.25 * 0.75**2, 0.25 * 0.75, 0.25]
+    average = jax.tree.map(lambda *arrays: np.average(arrays, 0, shares), *history)
+    train(config)
+    assert_close(saved(config.workdir)[0]["latest"], average, 1e-5)
+    with pytest.raises(AssertionError):
+        assert_close(history[-1], average, 1e-3)
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "muon"])
+def test_only_matrices_decay_and_the_weights_on_x_decay_more(tmp_path, optimizer):
+    rates = {"learning_rate": 0.1, "weight_decay": 0.5, "input_decay": 3, "schedule": "constant"}
+    sizes = {"hidden_dim": 16, "repr_dim": 16, "num_layers": 2}  # The least that Muon takes.
+    trainer = Trainer(
+        configure(workdir=tmp_path, optimizer=optimizer, **rates, **sizes), None, None
+    )
+    weights, optimizer = random_weights(trainer.structure), trainer.stepper.optimizer
+    params = {name: weights[name] for name in trainer.structure.trainable}
+    # With no gradient, all that moves a weight is its decay.
+    zeros = jax.tree.map(np.zeros_like, params)
+    updates, _ = jax.jit(optimizer.update)(zeros, trainer.state.optimizer, params)
+    decays = {
+        name: 3.5 if name.endswith("x_weights") else 0.5 if np.ndim(param) > 1 else 0
+        for name, param in params.items()
+    }
+    assert set(decays.values()) == {0, 0.5, 3.5}
+    assert_close(updates, {name: -0.1 * decays[name] * params[name] for name in params}, 1e-5)
 
 
 def test_early_stopping_keeps_the_best(classes):
