@@ -3,6 +3,7 @@ import tempfile
 
 import numpy as np
 import pytest
+import shape_checks
 from hypothesis import HealthCheck, settings
 
 import metafun_jax
@@ -24,6 +25,28 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
+
+# These tests check shape annotations. The others run the code as users do, so that they see the
+# package's own errors for a wrong shape.
+CHECKED_TESTS = (
+    "metafun_jax/",
+    "tests/test_annotations.py",
+    "tests/test_baselines.py",
+    "tests/test_composing.py",
+    "tests/test_core.py",
+    "tests/test_golden.py",
+    "tests/test_images_backbone.py",
+    "tests/test_likelihoods.py",
+    "tests/test_properties.py",
+    "tests/test_scoring.py",
+    "tests/test_stored_runs.py",
+)
+shape_checks.install()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    shape_checks.switch(on=item.nodeid.startswith(CHECKED_TESTS))
 
 
 @pytest.fixture

@@ -9,7 +9,8 @@ from jaxtyping import Array, Float, PyTree
 from metafun_jax.core.precision import chosen_precision
 
 Images = Float[Array, "images height width channels"]
-Kernel = Float[Array, "rows filters"]  # It has a row for each channel of 3x3 pixels.
+Kernel = Float[Array, "9*channels filters"]  # It has a row for each channel of 3x3 pixels.
+Maps = Float[Array, "images rows columns filters"]
 
 
 def computed_once(tree: PyTree) -> PyTree:
@@ -17,7 +18,7 @@ def computed_once(tree: PyTree) -> PyTree:
     return jax.lax.platform_dependent(tree, cpu=jax.lax.optimization_barrier, default=lambda x: x)
 
 
-def convolve_and_pool(x: Images, kernel: Kernel) -> Float[Array, "images rows columns filters"]:
+def convolve_and_pool(x: Images, kernel: Kernel) -> Maps:
     """A 3x3 convolution with zero padding, then 2x2 max-pooling."""
     return jax.lax.platform_dependent(
         cpu=lambda: _max_pool(_convolve_on_cpu(x, kernel)),
@@ -36,7 +37,7 @@ def _corners(x: Images) -> list[Array]:
     return [windows[:, :, i, :, j] for i in range(2) for j in range(2)]
 
 
-def _convolve_on_cpu(x: Images, kernel: Kernel) -> Images:
+def _convolve_on_cpu(x: Images, kernel: Kernel) -> Maps:
     _, height, width, _ = x.shape
     if min(height, width) > 4:
         return _convolve(x, kernel)
@@ -52,7 +53,7 @@ def _shifts(x: Array, axis: int, size: int, channel_axis: int = -1) -> Array:
     return jnp.concatenate(parts, channel_axis)
 
 
-def _plain_convolve(x: Images, kernel: Kernel) -> Images:
+def _plain_convolve(x: Images, kernel: Kernel) -> Maps:
     """It leaves out an odd last row or column, which pooling would drop."""
     _, height, width, channels = x.shape
     return jax.lax.conv_general_dilated(
@@ -65,13 +66,13 @@ def _plain_convolve(x: Images, kernel: Kernel) -> Images:
     )
 
 
-def _convolve_backward(inputs: tuple[Images, Kernel], gradient: Images) -> tuple[Images, Kernel]:
+def _convolve_backward(inputs: tuple[Images, Kernel], gradient: Maps) -> tuple[Images, Kernel]:
     x, _ = inputs
     _, derived = jax.vjp(_plain_convolve, *inputs)
     return derived(gradient)[0], _kernel_gradient(x, gradient)
 
 
-def _kernel_gradient(x: Images, gradient: Images) -> Kernel:
+def _kernel_gradient(x: Images, gradient: Maps) -> Kernel:
     """Takes one product, where the derived gradient transposes both arrays and convolves them."""
     channels, (_, height, width, filters) = x.shape[-1], gradient.shape
     if channels <= 4:

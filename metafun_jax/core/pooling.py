@@ -109,7 +109,7 @@ def pool_with(matrix: Float[Array, "*heads queries context"], turns: Turns | Non
     return pool
 
 
-def _turn(values: Float[Array, "heads points 2*pairs"], cos: Array, sin: Array) -> Array:
+def _turn(values: Float[Array, "heads points channels"], cos: Array, sin: Array) -> Array:
     real, imaginary = jnp.split(values, 2, -1)
     return jnp.concatenate([real * cos - imaginary * sin, real * sin + imaginary * cos], -1)
 

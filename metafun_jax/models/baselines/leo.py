@@ -23,7 +23,7 @@ _BLOCK_PAIRS = 2**16  # Pairs held at once.
 _INITIAL_STD = 0.05  # Of the codes and of the weights.
 
 Codes = Float[Array, "ways latent"]
-ClassWeights = Float[Array, "ways width"]
+ClassWeights = Float[Array, "*history ways width"]
 
 
 class _Memory(NamedTuple):
@@ -116,18 +116,18 @@ class LEO(FeatureClassifier):
         return self.config.orthogonality_weight * orthogonality_penalty(self.decoder.kernel[...])
 
 
-def _moments(raw: Float[Array, "ways 2*size"]) -> tuple[Array, Array]:
+def _moments(raw: Float[Array, "ways raw"]) -> tuple[Array, Array]:
     mean, spread = jnp.split(raw, 2, axis=-1)
     return mean, _INITIAL_STD / math.log(2) * jax.nn.softplus(spread) + 1e-6
 
 
-def _sample(raw: Float[Array, "ways 2*size"], key: PRNGKeyArray | None) -> Array:
+def _sample(raw: Float[Array, "ways raw"], key: PRNGKeyArray | None) -> Array:
     """A draw from the Gaussian that `raw` describes. With no key, its mean."""
     mean, std = _moments(raw)
     return mean if key is None else mean + std * jax.random.normal(key, mean.shape)
 
 
-def _divergence(raw: Float[Array, "ways 2*size"]) -> Float[Array, "ways size"]:
+def _divergence(raw: Float[Array, "ways raw"]) -> Float[Array, "ways raw//2"]:
     """KL of each coordinate from N(0, 1)."""
     mean, std = _moments(raw)
     return 0.5 * (mean**2 + std**2 - 1) - jnp.log(std)

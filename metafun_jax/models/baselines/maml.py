@@ -55,7 +55,7 @@ class MAMLRegressor(Model):
         return Gaussian(adapted(x))
 
 
-Network = tuple[nnx.Linear, Float[Array, "width ways"]]  # An embedding and a head.
+Network = tuple[nnx.Linear, Float[Array, "*history width ways"]]  # An embedding and a head.
 
 
 class MAMLClassifier(FeatureClassifier):
