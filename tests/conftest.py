@@ -43,6 +43,32 @@ CHECKED_TESTS = (
 )
 shape_checks.install()
 
+# Whole files and single tests that count as marked `slow`, by how their names begin.
+SLOW_TESTS = (
+    "tests/test_accelerators.py::test_a_gpu_takes_the_same_steps",
+    "tests/test_accelerators.py::test_eval_takes_the_cpu",
+    "tests/test_accelerators.py::test_flops_are_counted",
+    "tests/test_baselines.py::test_maml_trains",
+    "tests/test_buckets.py",
+    "tests/test_docs.py::test_the_examples_run",
+    "tests/test_embed.py",
+    "tests/test_examples.py",
+    "tests/test_faults.py",
+    "tests/test_in_memory.py::test_a_frame_gives",
+    "tests/test_leaks.py::test_fine_tuning",
+    "tests/test_precision.py::test_bfloat16_rounds_and_still_trains",
+    "tests/test_sharding.py",
+    "tests/test_studies.py",
+    "tests/test_watching.py::test_a_search",
+    "tests/test_watching.py::test_a_study",
+    "tests/test_watching.py::test_hosts",
+)
+
+
+def pytest_itemcollected(item):
+    if item.nodeid.startswith(SLOW_TESTS):
+        item.add_marker("slow")
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
