@@ -1,4 +1,6 @@
+import atexit
 import os
+import shutil
 import tempfile
 
 import numpy as np
@@ -10,7 +12,9 @@ import metafun_jax
 
 # Tests and the processes that they start share compiled programs, and leave the user's cache alone.
 # JAX reads this on import, so whatever imports JAX is imported late in this file.
-os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", tempfile.mkdtemp(prefix="metafun-tests-"))
+if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="metafun-tests-")
+    atexit.register(shutil.rmtree, os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 # Tiny models take longer to compile than to run. This leaves XLA's rewrites of a program on, and
 # turns off LLVM's tuning of the machine code. Set XLA_FLAGS= to compile as users do.
