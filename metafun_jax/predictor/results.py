@@ -42,10 +42,11 @@ class RegressionPrediction(_Moments):
     @classmethod
     def of(cls, standardised: Distribution, scaling: Scaling | None) -> "RegressionPrediction":
         """From a model's prediction, and the `scaling` of the outputs that it was trained on."""
-        _check_finite(*standardised)
+        _check_finite(standardised.mean, standardised.std)
         with jax.enable_x64(True):
             distribution = scaling.restore(standardised) if scaling else standardised
-        result = cls(*(part if part is None else np.asarray(part) for part in distribution))
+        mean, std = distribution.mean, distribution.std
+        result = cls(np.asarray(mean), None if std is None else np.asarray(std))
         result.distribution = distribution
         return result
 
