@@ -24,6 +24,8 @@ from metafun_jax.cli import flags, runtime
 if __name__ == "__main__":
     runtime.prepare()  # Before the imports below start JAX.
 
+from sinusoid_figure import plot_sinusoid
+
 from metafun_jax.cli.compare import read_entries
 from metafun_jax.cli.main import plain_errors
 from metafun_jax.config.options import Options, option, select
@@ -32,7 +34,6 @@ from metafun_jax.config.studies import CompareConfig, SearchConfig, StudyConfig
 from metafun_jax.console import say
 from metafun_jax.errors import MetaFunError
 from metafun_jax.files import local_path
-from metafun_jax.plots.sinusoid import plot_sinusoid
 from metafun_jax.plots.studies import plot_context_sizes
 from metafun_jax.predictor import load
 from metafun_jax.runs.directory import existing_record

@@ -204,7 +204,7 @@ def test_inlined_iterations_give_the_same_gradients(monkeypatch):
     variant = make_variant("regression", "attention")
     episode = variant.episode()
     inlined = variant.loss_and_gradients(episode)
-    monkeypatch.setattr("metafun_jax.models.objective._MOST_INLINED", 0)
+    monkeypatch.setattr("metafun_jax.layers.learner._MOST_INLINED", 0)
     loss = jax.value_and_grad(lambda w, e: variant.build(w).loss(e))
     assert_close(jax.jit(loss)(variant.weights, episode), inlined)
 

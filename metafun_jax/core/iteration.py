@@ -69,4 +69,4 @@ def represent(
     >>> represent(pool, zero, total, step_size=0.5).round(3).tolist()
     [[1.0], [-1.0]]
     """
-    return initial - step_size * pool(total)
+    return jnp.subtract(initial, step_size * pool(total))

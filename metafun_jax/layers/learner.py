@@ -17,6 +17,8 @@ from metafun_jax.errors import MetaFunError
 from metafun_jax.layers.mlp import split_key
 from metafun_jax.layers.module import Composite
 
+_MOST_INLINED = 6  # Past this many iterations a loop is compiled, so compile time stays flat.
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -168,6 +170,10 @@ class Iterative(Learner):
     """A learner that adapts by `core.iterate`, so that an `Objective` can train it."""
 
     remat: bool = False
+    inline_iterations: bool = False  # A trainer sets it, for any `adapt` that it differentiates.
+
+    def loop(self, num_iters: int, inline: bool) -> Loop:
+        return Loop(self.remat, inline and num_iters <= _MOST_INLINED and not self.remat)
 
     @abc.abstractmethod
     def prepare(self, context: Context, key: PRNGKeyArray | None) -> tuple[PyTree, Callable]:
@@ -177,7 +183,8 @@ class Iterative(Learner):
         self, context: Context, num_iters: int, history: bool, key: PRNGKeyArray | None
     ) -> tuple[PyTree, Array]:
         memory, iterate = self.prepare(context, key)
-        return memory, iterate(num_iters, history=history, loop=Loop(self.remat))
+        loop = self.loop(num_iters, self.inline_iterations)
+        return memory, iterate(num_iters, history=history, loop=loop)
 
 
 def _real_targets(mask: ArrayLike, x: Array, axes: int) -> Bool[Array, "*batch targets"]:

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from metafun_jax.core import Loop
 from metafun_jax.core.checks import valid_labels
 from metafun_jax.core.episode import Episode
 from metafun_jax.errors import MetaFunError
@@ -17,8 +16,6 @@ from metafun_jax.layers.learner import Iterative, Learner, map_tasks
 from metafun_jax.layers.mlp import split_key
 
 PointLoss = Callable[..., Float[Array, " points"]]
-
-_MOST_INLINED = 6  # Past this many iterations a loop is compiled, so compile time stays flat.
 
 
 def own_loss(prediction: Any, *labels: Array) -> Float[Array, " points"]:
@@ -66,8 +63,7 @@ class Objective:
             raise MetaFunError("the objective would skip your adapt_task; override prepare instead")
         # The whole batch shares its warm start and its iterations, which makes both cheap.
         count, (noise_key, _, iteration_key) = learner.num_iters, _keys(key)
-        inline = count <= _MOST_INLINED and not learner.remat
-        loop = Loop(learner.remat, inline, self.warm_start(count, key))
+        loop = learner.loop(count, inline=True)._replace(warm_start=self.warm_start(count, key))
 
         def task_loss(episode: Episode, key: PRNGKeyArray | None) -> Array:
             adapt_key, predict_key = split_key(key, 2)

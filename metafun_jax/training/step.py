@@ -131,6 +131,7 @@ class Stepper:
 
         def loss_of(params: Variables) -> Array:
             model = self.structure(state.weights | params)
+            model.set_attributes(inline_iterations=True, raise_if_not_found=False)
             if cold and model.objective:
                 model.set_attributes(objective=dataclasses.replace(model.objective, warm_starts=0))
             return model.loss(episodes, self._key(_NOISE_STREAM, state.step), real)
