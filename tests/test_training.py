@@ -132,6 +132,7 @@ def test_changed_data_is_refused_and_moved_data_is_not(classes, features_file, t
     assert train(classes()).step == 20
 
 
+@pytest.mark.slow
 def test_raising_steps_starts_a_new_cycle_that_learns(copy):
     progress = train(configure(workdir=copy, **REGRESSION | {"steps": 1500}))
     assert (progress.cycle_start, progress.step) == (600, 1500) and progress.best_step > 600
@@ -176,12 +177,14 @@ def test_only_matrices_decay_and_the_weights_on_x_decay_more(tmp_path, optimizer
     assert_close(updates, {name: -0.1 * decays[name] * params[name] for name in params}, 1e-5)
 
 
+@pytest.mark.slow
 def test_early_stopping_keeps_the_best(classes):
     progress = train(classes(steps=1000, patience=2))
     assert progress.step == progress.best_step + 20 < 1000
     assert train(classes(steps=1000, patience=2)).step == progress.step
 
 
+@pytest.mark.slow
 def test_training_on_val_keeps_the_final_weights(classes, capsys):
     progress = train(config := classes(train_on_val=True))
     assert "train: 1,200 rows, 20 classes" in capsys.readouterr().err
@@ -205,6 +208,7 @@ def test_fine_tuning_starts_from_the_other_runs_weights(classes, classification_
         train(classes(init_from=classification_run, hidden_dim=3, workdir=config.workdir / "wider"))
 
 
+@pytest.mark.slow
 def test_data_too_large_for_the_device_trains_alike_from_the_host(
     classes, classification_run, monkeypatch
 ):

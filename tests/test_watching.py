@@ -140,6 +140,7 @@ def test_max_minutes_exits_as_a_signal_does_and_keeps_the_last_row(tmp_path, cli
     assert [row["step"] for row in run(tmp_path, max_minutes=60).rows] == [0, 1, 12, 24]
 
 
+@pytest.mark.slow
 def test_hosts_stop_together_when_the_time_of_one_is_up(tmp_path):
     script = f"""
 import sys
@@ -220,6 +221,7 @@ def slow_runs(monkeypatch):
     monkeypatch.setattr(signals, "time", clock)
 
 
+@pytest.mark.slow
 def test_a_study_has_one_time_limit_and_watching_it_repeats_no_work(
     tmp_path, slow_runs, monkeypatch
 ):
@@ -234,6 +236,7 @@ def test_a_study_has_one_time_limit_and_watching_it_repeats_no_work(
     assert compare(tmp_path, log_every=3, profile=True, **options).text == text
 
 
+@pytest.mark.slow
 def test_a_search_counts_its_trials_and_its_winner_against_one_limit(tmp_path, slow_runs):
     (space := tmp_path / "mine.json").write_text('{"learning_rate": [0.001]}')
     options = RUN | {"trials": 1, "seeds": (0,), "episodes": 4, "space": space}
