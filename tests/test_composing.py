@@ -12,6 +12,7 @@ from helpers import assert_close, random_weights
 
 from metafun_jax import (
     ClassifierConfig,
+    Distribution,
     Episode,
     FunctionalEncoder,
     Gaussian,
@@ -140,6 +141,34 @@ def test_a_loss_counts_the_known_outputs_alone():
     assert_close(loss, np.nanmean(cells, 1).mean())
     assert_close(prediction.log_prob(gappy, KNOWN), -np.nansum(cells, -1))
     assert all(np.isfinite(gradient).all() for gradient in jax.tree.leaves(gradients))
+
+
+class Exponential(Distribution):
+    """Written so that it is NaN at 0, which is what padding holds."""
+
+    num_raw, may_standardize = 1, False
+    link = staticmethod(jnp.log)
+
+    @classmethod
+    def from_raw(cls, raw, min_std):
+        return cls(jnp.exp(raw), jnp.exp(raw))
+
+    def log_density(self, y):
+        return jnp.log(y / self.mean) - y / self.mean - jnp.log(y)
+
+    def quantile(self, q):
+        return -self.mean * jnp.log1p(-q)
+
+
+@pytest.mark.parametrize("mask", [KNOWN.all(-1), KNOWN], ids=["points", "outputs"])
+def test_padding_does_no_harm_to_a_likelihood_that_excludes_zero(mask):
+    config = RegressorConfig(num_iters=1, repr_dim=8, hidden_dim=8, update="gradient")
+    model = randomised(
+        lambda rngs: MetaFunRegressor(3, 2, config, likelihood=Exponential, rngs=rngs)
+    )
+    episode = Episode(X, np.exp(Y), -X, np.exp(Y), mask, mask)
+    results = jax.jit(jax.value_and_grad(lambda model: model.loss(episode)))(model)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(results))
 
 
 def test_the_objective_trains_an_encoder_under_a_head_of_ones_own():

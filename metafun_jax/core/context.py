@@ -76,6 +76,12 @@ def zero_padding(
     return jnp.where(mask.reshape(mask.shape + (1,) * (values.ndim - mask.ndim)), values, 0)
 
 
+def real_padding(y: Shaped[Array, "points outputs"], mask: Bool[Array, " points"]) -> Array:
+    """Pads with the largest output, as a likelihood of positive values has no gradient at 0."""
+    largest = jnp.max(y, 0, where=mask[:, None], initial=0, keepdims=True)
+    return jnp.where(mask[:, None], y, largest)
+
+
 def class_means(
     values: Float[Array, "points width"], labels: Float[Array, "points ways"]
 ) -> Float[Array, "ways width"]:

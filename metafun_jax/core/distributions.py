@@ -99,7 +99,7 @@ class Distribution(abc.ABC):
 
     def _observed(self, y: Outputs, mask: Array | None) -> Outputs:
         check_targets(y, self.mean.shape, ("points", "outputs"))
-        return jnp.asarray(y) if mask is None else jnp.where(mask, y, 0)
+        return jnp.asarray(y) if mask is None else jnp.where(mask, y, self.mean)
 
 
 class Categorical(NamedTuple):

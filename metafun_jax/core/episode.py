@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from metafun_jax.core import Context, Distribution, zero_padding
 from metafun_jax.core.checks import points_of
-from metafun_jax.core.context import one_hot
+from metafun_jax.core.context import one_hot, real_padding
 from metafun_jax.core.scaling import Scaling
 
 
@@ -88,8 +88,9 @@ class Episode(NamedTuple):
         own = jnp.broadcast_to(own, (*context.mask.shape[:-2], *own.shape))
         return Episode(*context[:2], *targets[:2], context.mask, targets.mask, output_mask=own)
 
-    def labels(self, y: Array) -> tuple[Array, ...]:
+    def labels(self, y: Array, real: Bool[Array, " points"]) -> tuple[Array, ...]:
         """The arguments of a prediction's `loss` at points of this episode."""
+        y = y if self.class_mask is not None else real_padding(y, real)
         return (y,) if self.output_mask is None else (y, self.output_mask)
 
     def cleaned(self) -> "Episode":

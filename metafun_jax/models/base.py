@@ -59,7 +59,8 @@ class Model(Learner):
         adapt_key, predict_key = split_key(key, 2)
         state = self.adapt(episode.context, key=adapt_key)
         prediction = self.predict(state, episode.x_target, key=predict_key)
-        losses = self.point_losses(prediction, *episode.labels(episode.y_target))
+        labels = episode.labels(episode.y_target, episode.target_mask)
+        losses = self.point_losses(prediction, *labels)
         return masked_mean(losses, episode.target_mask) + self.state_penalty(state)
 
     def point_losses(self, prediction: Any, *labels: Array) -> Float[Array, " points"]:

@@ -73,7 +73,7 @@ class Objective:
 
             def loss_after(total: Array) -> Array:
                 prediction = learner.predict_task(memory, total, x, predict_key)
-                losses = loss(prediction, *episode.labels(y))
+                losses = loss(prediction, *episode.labels(y, shares > 0))
                 if losses.shape != shares.shape:
                     raise MetaFunError(f"loss gave {losses.shape}, not one number for each point")
                 return jnp.sum(shares * losses)

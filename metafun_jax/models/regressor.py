@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from metafun_jax.config.metafun import RegressorConfig
 from metafun_jax.core import Context, Distribution
+from metafun_jax.core.context import real_padding, zero_padding
 from metafun_jax.core.likelihoods import LIKELIHOODS
 from metafun_jax.core.precision import at_least_float32
 from metafun_jax.errors import MetaFunError
@@ -114,10 +115,12 @@ class MetaFunRegressor(MetaFun):
     def prepare(self, context: Context, key: PRNGKeyArray | None) -> tuple[Memory, Callable]:
         trend = self._trend(context.x)
         return self.encoder.prepare(
-            context._replace(y=self.likelihood.link(context.y) - trend),
+            context._replace(y=zero_padding(self.likelihood.link(context.y) - trend, context.mask)),
             key,
             decode=lambda r: self._decode(r, 0.0, None),
-            losses=lambda r: self._decode(r, trend, None).loss(context.y),
+            losses=lambda r: self._decode(r, trend, None).loss(
+                real_padding(context.y, context.mask)
+            ),
         )
 
     def predict_task(
