@@ -24,6 +24,7 @@ from metafun_jax.predictor.export import export
 from metafun_jax.runs.build import model_class
 
 X_DIM, Y_DIM, WAYS = 4, 2, 3
+FIRST_FIELD = {"regression": "mean", "classification": "logits"}
 TINY = {
     ("maml", "regression"): {"hidden_dim": 8, "num_layers": 1, "num_iters": 2},
     ("cnp", "regression"): {"hidden_dim": 8, "num_layers": 1},
@@ -138,11 +139,15 @@ def test_padding_reaches_neither_the_loss_nor_its_gradient(name, task):
 def test_history_holds_the_prediction_after_each_step(name, task):
     structure, weights = tiny(name, task)
     steps = TINY[name, task].get("num_iters", 0)
-    history = predict(structure, weights, episode(task), history=True)[0]
+
+    def first(**options):
+        return getattr(predict(structure, weights, episode(task), **options), FIRST_FIELD[task])
+
+    history = first(history=True)
     assert len(history) == steps + 1
-    assert_allclose(history[-1], predict(structure, weights, episode(task))[0], atol=1e-4)
+    assert_allclose(history[-1], first(), atol=1e-4)
     if steps:
-        one = predict(structure, weights, episode(task), num_iters=1)[0]
+        one = first(num_iters=1)
         assert_allclose(history[1], one, atol=1e-4)
         assert not np.allclose(history[0], one, atol=1e-3)
     else:
@@ -159,7 +164,7 @@ def test_export_takes_any_sizes(name, task):
     classes = () if task == "regression" else (plain.class_mask,)
     found = exported.call(plain.x_context, plain.y_context, plain.x_target, *classes)
     expected = predict(structure, weights, plain)
-    assert_allclose(found[expected._fields[0]], expected[0], atol=1e-4)
+    assert_allclose(found[FIRST_FIELD[task]], getattr(expected, FIRST_FIELD[task]), atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["maml", "cnp", "anp"])
