@@ -18,6 +18,19 @@ def computed_once(tree: PyTree) -> PyTree:
     return jax.lax.platform_dependent(tree, cpu=jax.lax.optimization_barrier, default=lambda x: x)
 
 
+def cos_and_sin(angles: Array) -> tuple[Array, Array]:
+    """Each is the other's derivative, so the CPU need not work them out again for a gradient."""
+    return jax.lax.platform_dependent(angles, cpu=_kept_cos_and_sin, default=_plain_cos_and_sin)
+
+
+def _plain_cos_and_sin(angles: Array) -> tuple[Array, Array]:
+    return jnp.cos(angles), jnp.sin(angles)
+
+
+_kept_cos_and_sin = jax.custom_jvp(lambda angles: computed_once(_plain_cos_and_sin(angles)))
+_kept_cos_and_sin.defjvps(lambda change, result, _: (-result[1] * change, result[0] * change))
+
+
 def convolve_and_pool(x: Images, kernel: Kernel) -> Maps:
     """A 3x3 convolution with zero padding, then 2x2 max-pooling."""
     return jax.lax.platform_dependent(

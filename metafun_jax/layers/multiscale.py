@@ -8,7 +8,7 @@ from flax import nnx
 from jaxtyping import Array
 
 from metafun_jax.core import Context, Pool, squared_distances
-from metafun_jax.core.cpu import computed_once
+from metafun_jax.core.cpu import computed_once, cos_and_sin
 from metafun_jax.core.pooling import Weights, operator
 from metafun_jax.errors import MetaFunError
 from metafun_jax.layers.pooling import Pooling
@@ -39,7 +39,7 @@ class RotaryPooling(Pooling):
         """Each head's coordinates, and the cosine and sine of each pair's angle."""
         z = embedded[None] * jnp.exp(-self.log_lengthscale[...])[:, None]
         angles = jnp.einsum("hpd,hdf->hpf", z, self.frequency[...], precision="highest")
-        return z, (jnp.cos(angles), jnp.sin(angles))
+        return z, cos_and_sin(angles)
 
     def weigh(
         self, queries: Array, keys: tuple[Array, tuple[Array, Array]], mask: Array
