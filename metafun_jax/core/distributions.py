@@ -74,7 +74,7 @@ class Distribution(abc.ABC):
 
     def rescaled(self, shift: Any, scale: Any) -> Self:
         """The distribution of shift + scale y. A subclass with more fields writes its own."""
-        if len(dataclasses.fields(self)) > 2:
+        if self.__match_args__ != ("mean", "std"):
             raise MetaFunError(
                 f"{type(self).__name__} has fields besides mean and std, so it must write "
                 "rescaled(shift, scale) or set may_standardize = False"
