@@ -95,10 +95,12 @@ def test_an_episode_needs_no_masks(regressor, classifier):
         np.testing.assert_allclose([model.loss(bare), loss(bare), loss(batch)], expected, 1e-4)
 
 
-def test_a_regression_update_may_have_one_layer():
-    update = RegressionUpdate(MLP(4 + 1 + SMALL.heads + 8, [8], rngs=nnx.Rngs(1)))
+@pytest.mark.parametrize("widths", [[8], [8, 8]])
+def test_a_regression_update_of_any_depth_equals_its_shortcut(widths):
+    config = RegressorConfig(num_iters=2, repr_dim=8, hidden_dim=8, damping=False)
+    update = RegressionUpdate(MLP(4 + 1 + 8, widths, rngs=nnx.Rngs(1)))
     models = (
-        MetaFunRegressor(4, 1, SMALL, update=each, rngs=nnx.Rngs(0))
+        MetaFunRegressor(4, 1, config, update=each, pooling=KernelPooling(), rngs=nnx.Rngs(0))
         for each in (update, lambda r, local: update(r, local))
     )
     assert_close(*(model(X, Y, -X) for model in models))

@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
 from metafun_jax.core import Context, Prediction, iterate, masked_mean
+from metafun_jax.core.pooling import MatrixPool
 from metafun_jax.errors import MetaFunError
 from metafun_jax.layers.initial import Initial, ZeroInitial
 from metafun_jax.layers.learner import Iterative
@@ -122,7 +123,14 @@ class FunctionalEncoder(Iterative):
             loss=lambda r: masked_mean(losses(at_context(r)), mask),
         )
         retention = 1.0 if self.retention is None else jax.nn.sigmoid(self.retention[...])
-        return Memory(keys, mask, class_mask), functools.partial(
+        memory = Memory(keys, mask, class_mask)
+        # An update may know a cheaper way to the same total, if all channels are treated alike.
+        shortcut = getattr(self.update, "shortcut", None)
+        if shortcut and isinstance(pool, MatrixPool) and self.retention is None:
+            run = functools.partial(iterate, step_size=step_size)
+            if cheaper := shortcut(run, local, pool, initial):
+                return memory, cheaper
+        return memory, functools.partial(
             iterate, lambda r: self.update(r, local), pool, initial, step_size, retention=retention
         )
 

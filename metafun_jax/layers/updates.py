@@ -6,13 +6,14 @@ iteration, an axis along which r0 does not vary has length 1. u always has the f
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from metafun_jax.core import Categorical, Context, Prediction, masked_mean
+from metafun_jax.core import Categorical, Context, Pool, Prediction, masked_mean
 from metafun_jax.layers.mlp import MLP
 from metafun_jax.layers.residual import ResidualNetwork
 
@@ -53,8 +54,32 @@ class RegressionUpdate(nnx.Module):
     def __call__(
         self, r: Float[Array, "#points channels"], local: Local
     ) -> Float[Array, "points channels"]:
-        side = jnp.concatenate([local.context.y, local.context.x, local.density], -1)
-        return _of_parts(self.mlp, r, side)
+        return _of_parts(self.mlp, r, self._side(local))
+
+    def shortcut(self, iterate: Callable, local: Local, pool: Pool, initial: Array) -> Any:
+        """Returns `iterate` of this update with a layer less in each iteration, if that pays.
+
+        The last layer, the pooling and the next iteration's first layer are all linear. So the
+        hidden units can be totalled in place of u, and those two layers multiplied into one.
+        """
+        first, *middle = self.mlp.layers
+        if not middle or 2 * (last := middle.pop()).out_features <= last.in_features:
+            return None
+        read, shift = _first_layer(first, last.out_features, self._side(local))
+        write = jnp.concatenate([last.kernel[...], last.bias[None]])
+        both = write @ read
+
+        def hidden_units(from_r: Array) -> Array:
+            hidden = self.mlp.activation(from_r + shift)
+            for layer in middle:
+                hidden = self.mlp.activation(layer(hidden))
+            return jnp.pad(hidden, ((0, 0), (0, 1)), constant_values=1)  # The 1 is for the bias.
+
+        parts = hidden_units, lambda total: pool(total @ both), initial @ read
+        return lambda count, **options: iterate(*parts, num_iters=count, **options) @ write
+
+    def _side(self, local: Local) -> Float[Array, "points side"]:
+        return jnp.concatenate([local.context.y, local.context.x, local.density], -1)
 
 
 class ResidualUpdate(nnx.Module):
@@ -101,14 +126,18 @@ class ClassificationUpdate(nnx.Module):
 
 def _of_parts(mlp: MLP, main: Array, side: Array) -> Array:
     """mlp(concat(main, side)). Each part is multiplied before it is broadcast against the other."""
-    layer = mlp.layers[0]
+    matrix, shift = _first_layer(mlp.layers[0], main.shape[-1], side)
+    return mlp.after_first(jnp.asarray(main, mlp.layers[0].dtype) @ matrix + shift)
+
+
+def _first_layer(layer: nnx.Linear, main_dim: int, side: Array) -> tuple[Array, Array]:
+    """Returns the matrix and shift for which layer(concat(main, side)) = main @ matrix + shift."""
     assert layer.bias is not None
-    main, side, kernel, bias = layer.promote_dtype(
-        (main, side, layer.kernel[...], layer.bias[...]), dtype=layer.dtype
+    side, kernel, bias = layer.promote_dtype(
+        (side, layer.kernel[...], layer.bias[...]), dtype=layer.dtype
     )
-    top, bottom = jnp.split(kernel, [main.shape[-1]])
-    shift = side @ bottom
-    return mlp.after_first(main @ top + (shift + jnp.broadcast_to(bias, shift.shape)))
+    top, bottom = jnp.split(kernel, [main_dim])
+    return top, side @ bottom + jnp.expand_dims(bias, range(side.ndim - 1))
 
 
 class GradientUpdate(nnx.Module):
