@@ -1,6 +1,7 @@
 """All the help that XLA's CPU compiler gets. Other platforms get the plain operations."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,19 @@ Maps = Float[Array, "images rows columns filters"]
 def computed_once(tree: PyTree) -> PyTree:
     """Stops the CPU compiler from working these arrays out again inside each of their uses."""
     return jax.lax.platform_dependent(tree, cpu=jax.lax.optimization_barrier, default=lambda x: x)
+
+
+def narrow_product(x: Array, kernel: Array, *unused: Any, **options: Any) -> Array:
+    """A `dot_general` for an `nnx.Linear` with many rows and few columns."""
+    return jax.lax.platform_dependent(x, kernel, cpu=_narrow_product, default=jnp.matmul)
+
+
+# The kernel's gradient is faster if it is worked out transposed.
+_narrow_product = jax.custom_jvp(lambda x, kernel: x @ kernel)
+_narrow_product.defjvps(
+    lambda change, _, x, kernel: change @ kernel,
+    lambda change, _, x, kernel: jnp.inner(x, jax.lax.optimization_barrier(change.T)),
+)
 
 
 def cos_and_sin(angles: Array) -> tuple[Array, Array]:

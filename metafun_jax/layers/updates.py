@@ -14,6 +14,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from metafun_jax.core import Categorical, Context, Pool, Prediction, masked_mean
+from metafun_jax.core.cpu import narrow_product
 from metafun_jax.layers.mlp import MLP
 from metafun_jax.layers.residual import ResidualNetwork
 
@@ -164,6 +165,7 @@ class DescentUpdate(nnx.Module):
     def __init__(self, hidden: list[int], *, rngs: nnx.Rngs):
         self.gate = MLP(4, [*hidden, 1], activation=jax.nn.silu, rngs=rngs)
         self.gate.layers[-1].kernel[...] *= 0
+        self.gate.set_attributes(dot_general=narrow_product)
 
     def __call__(
         self, r: Float[Array, "#points #ways 1"], local: Local
