@@ -6,6 +6,8 @@ from helpers import assert_close, random_weights, structure
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from metafun_jax import Episode
+
 rng = np.random.default_rng(0)
 x, targets = rng.normal(size=(2, 4, 6, 5)).astype(np.float32)
 
@@ -29,7 +31,7 @@ for task, y, ways in (
     assert_close(jax.jit(mapped)(*sharded), expected)
     with jax.set_mesh(mesh):
         result = jax.jit(predict)(*sharded)
-    assert len(result[0].sharding.device_set) == 2
+    assert len(jax.tree.leaves(result)[0].sharding.device_set) == 2
     assert_close(result, expected)
 
     def loss(weights, *task, build=build, ways=ways):
@@ -38,3 +40,11 @@ for task, y, ways in (
     gradients = jax.jit(jax.grad(loss))(weights, x, y, targets)
     with jax.set_mesh(mesh):
         assert_close(jax.jit(jax.grad(loss))(weights, *sharded), gradients, 1e-3)
+
+    def objective(weights, x, y, targets, build=build):
+        return build(weights).loss(Episode(x, y, targets, y), jax.random.key(0))
+
+    expected = jax.jit(objective)(weights, x, y, targets), jax.jit(predict)(x, y, targets[0])
+    with jax.set_mesh(mesh):
+        found = jax.jit(objective)(weights, *sharded), jax.jit(predict)(*sharded[:2], targets[0])
+    assert_close(found, expected, 1e-3)

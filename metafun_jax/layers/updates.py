@@ -67,6 +67,7 @@ class RegressionUpdate(nnx.Module):
         if not middle or 2 * (last := middle.pop()).out_features <= last.in_features:
             return None
         read, shift = _first_layer(first, last.out_features, self._side(local))
+        assert last.bias is not None
         write = jnp.concatenate([last.kernel[...], last.bias[None]])
         both = write @ read
 
