@@ -71,6 +71,18 @@ def test_each_later_option_of_a_baseline_has_a_frozen_value(name, task):
     assert later <= ADDED_OPTIONS.keys()
 
 
+def test_the_same_command_resumes_a_run_from_before_an_option_existed(tmp_path):
+    def forget(stored):
+        del stored["options"]["empty_contexts"]
+        stored["defaulted"].remove("empty_contexts")
+
+    begin(tmp_path)
+    edit(tmp_path, forget)
+    config = with_first_defaults(configure(workdir=tmp_path))
+    assert config.data.empty_contexts == 0
+    Record.read(tmp_path).check_resumes(config, False)
+
+
 def test_a_record_that_lacks_an_option_is_damaged(tmp_path):
     begin(tmp_path)
     edit(tmp_path, lambda stored: stored["options"].pop("damping"))

@@ -129,3 +129,18 @@ def test_gp_tasks_follow_the_protocol():
     assert errors.std() == pytest.approx(1, abs=0.02)
     scaling = load_dataset(DataConfig("gp:rbf")).spec.y_scaling
     assert batch.y_context.std() == pytest.approx(scaling.scale.item(), rel=0.03)
+
+
+@pytest.mark.parametrize("data", ["sinusoid", "gp:rbf"])
+def test_a_share_of_training_contexts_is_empty_and_nothing_else_changes(data):
+    def draw(split, **options):
+        config = configure(workdir="unused", data=data, shots="1:4", queries=2, **options).data
+        return first_episodes(load_dataset(config).sampler(split, config), 2000)
+
+    ours, plain = draw("train"), draw("train", empty_contexts=0)
+    kept = ours.context_mask.any(-1)
+    assert kept.mean() == pytest.approx(0.95, abs=0.015)
+    assert np.array_equal(ours.context_mask[kept], plain.context_mask[kept])
+    assert np.array_equal(ours.y_target, plain.y_target)
+    assert np.array_equal(draw("val").context_mask, plain.context_mask)
+    assert configure(workdir="unused", data=data, preset="paper").data.empty_contexts == 0

@@ -50,6 +50,13 @@ class DataConfig(Options):
         at_least=0,
         needs={"source": ("generated",)},
     )
+    empty_contexts: float = option(
+        0.0,
+        "Share of training episodes that get no context, from which the model learns the prior.",
+        at_least=0,
+        below=1,
+        needs={"source": ("generated",)},
+    )
     standardize: bool = option(
         True,
         "Scale inputs and outputs by the training split's mean and spread. Tables always are.",

@@ -39,6 +39,7 @@ PRESETS: dict[str, dict[Task, dict[str, Any]]] = {
             "min_std": 0.1,
             "context_loss": True,
             "standardize": False,
+            "empty_contexts": 0.0,
         },
         "classification": {
             **_PAPER,

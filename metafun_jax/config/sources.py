@@ -43,6 +43,7 @@ class Source:
 _SINUSOID = {
     "shots": "1:12",
     "queries": 16,
+    "empty_contexts": 0.05,
     "steps": 12_000,
     "eval_every": 1000,
     "checkpoint_every": 2000,
@@ -51,6 +52,7 @@ _GP = {
     "shots": "3:46",
     "queries": "3:46",
     "max_points": 49,
+    "empty_contexts": 0.05,
     "steps": 30_000,
     "eval_every": 2000,
     "eval_episodes": 4096,  # With fewer, a rare bad episode would decide which checkpoint is best.

@@ -48,7 +48,14 @@ def load(config: DataConfig, spec: Spec | None) -> Dataset:
         if is_gp and _total(sizes) > MAX_GP_POINTS:
             raise MetaFunError(f"a GP task has at most {MAX_GP_POINTS:,} points; lower --shots")
         draw = functools.partial(gp_episode, config.argument) if is_gp else sinusoid_episode
-        return FunctionSampler(lambda key: draw(sizes, key).scaled(spec.x_scaling, spec.y_scaling))
+
+        def sample(key: PRNGKeyArray) -> Episode:
+            episode = draw(sizes, key).scaled(spec.x_scaling, spec.y_scaling)
+            if split == "train" and sizes.empty_contexts:
+                return _sometimes_empty(episode, sizes.empty_contexts, key)
+            return episode
+
+        return FunctionSampler(sample)
 
     return Dataset(spec, sampler, config.data, (f"{config.data}: generated tasks",))
 
@@ -79,6 +86,12 @@ def gp_episode(kernel: str, sizes: DataConfig, key: PRNGKeyArray) -> Episode:
     mean = jnp.sum(factor[targets] * normal[None] * known, -1, keepdims=True)
     std = jnp.sqrt(jnp.sum(factor[targets] ** 2 * ~known, -1, keepdims=True))
     return episode._replace(posterior=Gaussian(mean, std))
+
+
+def _sometimes_empty(episode: Episode, share: float, key: PRNGKeyArray) -> Episode:
+    """Hides the context of a `share` of episodes. The posterior, which rests on it, is dropped."""
+    kept = jax.random.uniform(jax.random.fold_in(key, 2**31 - 1)) >= share
+    return episode._replace(context_mask=episode.context_mask & kept, posterior=None)
 
 
 def _total(sizes: DataConfig) -> int:

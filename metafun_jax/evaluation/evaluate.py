@@ -176,4 +176,4 @@ def episode_sizes(data: DataConfig, record: Record, options: EvalConfig) -> Data
         given["max_points"] = 0
     if data.scores_all_rows:
         given.setdefault("queries", Range(_TABLE_TARGETS, _TABLE_TARGETS))
-    return dataclasses.replace(data, **given)
+    return dataclasses.replace(data, empty_contexts=0.0, **given)

@@ -8,13 +8,21 @@ FORMAT_VERSION = 3
 
 # Each option added since 0.1.0, with the value under which runs behave as they did before it.
 # A record that lacks one gets this value, never the option's default. Add to these; change none.
-ADDED_OPTIONS = {"frequencies": None, "log_every": 0, "max_minutes": 0.0, "profile": False}
+ADDED_OPTIONS = {
+    "frequencies": None,
+    "log_every": 0,
+    "max_minutes": 0.0,
+    "profile": False,
+    "empty_contexts": 0.0,
+}
 
 
 def migrate(stored: dict[str, Any]) -> None:
     """Changes what was read from config.json, in place."""
-    stored["options"] = ADDED_OPTIONS | stored["options"]
     stored.setdefault("defaulted", [])  # It is not known, so every value counts as chosen.
+    # Nobody chose an option that did not exist, so the run's own command still resumes it.
+    stored["defaulted"] += [name for name in ADDED_OPTIONS if name not in stored["options"]]
+    stored["options"] = ADDED_OPTIONS | stored["options"]
     if stored["format_version"] < 2:
         _from_version_1(stored["options"], stored["spec"])
 
