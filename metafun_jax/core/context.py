@@ -29,6 +29,11 @@ class Context(NamedTuple):
     def has_output_mask(self) -> bool:
         return self.class_mask is None and self.mask.shape == self.y.shape
 
+    @property
+    def point_mask(self) -> Bool[Array, "*batch points"]:
+        """True for the points that have a label, or any of their outputs."""
+        return self.mask.any(-1) if self.has_output_mask else self.mask
+
     def check(self, side: str, x_dim: int | None, y_dim: int | None) -> None:
         """Refuses shapes that do not fit each other, or the widths of a model."""
         x, y, mask, class_mask = self
@@ -44,7 +49,14 @@ class Context(NamedTuple):
 
     def cleaned(self) -> "Context":
         """The same with zeros in the padding."""
-        return self._replace(x=zero_padding(self.x, self.mask), y=zero_padding(self.y, self.mask))
+        x, y = zero_padding(self.x, self.point_mask), zero_padding(self.y, self.mask)
+        return self._replace(x=x, y=y)
+
+    def by_point(self) -> "Context":
+        """The same with a mask of whole points, and with NaN in `y` where an output has a gap."""
+        if not self.has_output_mask:
+            return self
+        return Context(self.x, jnp.where(self.mask, self.y, jnp.nan), self.point_mask)
 
     def by_output(self) -> "Context":
         """Adds a last batch axis, with a task for each output, of the points where it is known.
@@ -76,10 +88,12 @@ def zero_padding(
     return jnp.where(mask.reshape(mask.shape + (1,) * (values.ndim - mask.ndim)), values, 0)
 
 
-def real_padding(y: Shaped[Array, "points outputs"], mask: Bool[Array, " points"]) -> Array:
+def real_padding(
+    y: Shaped[Array, "points outputs"], mask: Bool[Array, " points"] | Bool[Array, "points outputs"]
+) -> Array:
     """Pads with the largest output, as a likelihood of positive values has no gradient at 0."""
-    largest = jnp.max(y, 0, where=mask[:, None], initial=0, keepdims=True)
-    return jnp.where(mask[:, None], y, largest)
+    known = mask[:, None] if mask.ndim == 1 else mask
+    return jnp.where(known, y, jnp.max(y, 0, where=known, initial=0, keepdims=True))
 
 
 def class_means(

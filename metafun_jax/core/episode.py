@@ -23,6 +23,11 @@ def is_image(x_shape: tuple[int, ...]) -> bool:
     return len(x_shape) > 1
 
 
+def _points_shape(side: Context) -> tuple[int, ...]:
+    """The batch axes and the points' axis."""
+    return side.mask.shape[:-1] if side.has_output_mask else side.mask.shape
+
+
 class Episode(NamedTuple):
     """A task's context and targets, or a batch of them. `Context` describes labels and masks.
 
@@ -42,12 +47,12 @@ class Episode(NamedTuple):
     posterior: Distribution | None = None
     # The most real points that context and targets hold together, if that is known.
     max_points: Size | None = None
-    # The outputs that the episode is scored on, if not all of them.
+    # Set where outputs have gaps: those that the episode is scored on, wherever they are not NaN.
     output_mask: Bool[Array, "*batch 1 outputs"] | None = None
 
     @property
     def batch(self) -> tuple[int, ...]:
-        return self.context_mask.shape[:-1]
+        return _points_shape(self.context)[:-1]
 
     @property
     def targets(self) -> Context:
@@ -60,7 +65,11 @@ class Episode(NamedTuple):
     @property
     def points(self) -> int:
         """Of context and targets, padding included, in one episode."""
-        return self.context_mask.shape[-1] + self.target_mask.shape[-1]
+        return _points_shape(self.context)[-1] + _points_shape(self.targets)[-1]
+
+    @property
+    def has_output_mask(self) -> bool:
+        return self.context.has_output_mask or self.targets.has_output_mask
 
     def completed(self) -> "Episode":
         """The same with any missing masks: every point, and each class of the context, is real."""
@@ -88,18 +97,31 @@ class Episode(NamedTuple):
         own = jnp.broadcast_to(own, (*context.mask.shape[:-2], *own.shape))
         return Episode(*context[:2], *targets[:2], context.mask, targets.mask, output_mask=own)
 
+    def by_point(self) -> "Episode":
+        """The same with masks of whole points and NaN in the gaps, as `Context.by_point` gives."""
+        if not self.has_output_mask:
+            return self
+        context, targets = self.context.by_point(), self.targets.by_point()
+        return self._replace(
+            y_context=context.y,
+            y_target=targets.y,
+            context_mask=context.mask,
+            target_mask=targets.mask,
+            output_mask=jnp.ones((*self.batch, 1, targets.y.shape[-1]), bool),
+        )
+
     def labels(self, y: Array, real: Bool[Array, " points"]) -> tuple[Array, ...]:
         """The arguments of a prediction's `loss` at points of this episode."""
-        y = y if self.class_mask is not None else real_padding(y, real)
-        return (y,) if self.output_mask is None else (y, self.output_mask)
+        if self.output_mask is None:
+            return (y if self.class_mask is not None else real_padding(y, real),)
+        known = ~jnp.isnan(y)
+        return real_padding(y, known & real[:, None]), known & self.output_mask
 
     def cleaned(self) -> "Episode":
         """The same with zeros in the padding."""
+        context, targets = self.context.cleaned(), self.targets.cleaned()
         return self._replace(
-            x_context=zero_padding(self.x_context, self.context_mask),
-            y_context=zero_padding(self.y_context, self.context_mask),
-            x_target=zero_padding(self.x_target, self.target_mask),
-            y_target=zero_padding(self.y_target, self.target_mask),
+            x_context=context.x, y_context=context.y, x_target=targets.x, y_target=targets.y
         )
 
     def scaled(self, x: Scaling | None, y: Scaling | None) -> "Episode":

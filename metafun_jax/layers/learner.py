@@ -51,6 +51,9 @@ class Learner(Composite):
     # The widths that callers are held to, where they are known.
     input_width: int | None = None
     output_width: int | None = None
+    # Given a mask for each output, a learner adapts once for each. One that reads gaps adapts once
+    # in all, to a context with a mask of whole points and with NaN in the gaps of `y`.
+    reads_gaps: bool = False
 
     @abc.abstractmethod
     def adapt_task(
@@ -82,8 +85,8 @@ class Learner(Composite):
             allowed = "0 or more" if self.num_iters else "left out: this model does not iterate"
             raise MetaFunError(f"num_iters={count} must be {allowed}")
         context.check("context", self.input_width, self.output_width)
-        by_output = context.has_output_mask
-        context = (context.by_output() if by_output else context).cleaned()
+        by_output = context.has_output_mask and not self.reads_gaps
+        context = (context.by_output() if by_output else context.by_point()).cleaned()
         batch, valid = context.mask.shape[:-1], None
         if context.class_mask is not None:
             valid = valid_labels(context.y, context.class_mask.shape[-1], "y_context").all(-1)

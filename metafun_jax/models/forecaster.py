@@ -24,6 +24,7 @@ class Forecaster(Transform):
     def __init__(self, inner: Model, feature: int, window: int, y_change: Sequence[float]):
         super().__init__(inner)
         self.feature, self.window, self.y_change = feature, window, tuple(y_change)
+        self.reads_gaps = False  # Each output is measured from its own latest value.
 
     def measure(self, context: Context) -> tuple[Context, Units]:
         # Padding first gives `window` points whatever the context's size, a symbolic one too.

@@ -50,7 +50,7 @@ class Objective:
           learner: a `FunctionalEncoder`, a `MetaFunRegressor` or a `MetaFunClassifier`.
           episodes: with any batch axes.
           loss: from one task's prediction and its y to a loss at each point. With masks for each
-            output, it also gets a (1, outputs) mask of the outputs to count.
+            output, it also gets a (points, outputs) mask of the cells to count.
           key: turns on training noise and warm starts. Only two iterations are then decoded.
         """
         return mean_loss(lambda each: self.losses(learner, each, loss, key), learner, episodes)
@@ -140,8 +140,8 @@ def mean_loss(
     sides = {"context": episodes.context, "target": episodes.targets}
     for side, points in sides.items():
         points.check(side, learner.input_width, learner.output_width)
-    by_output = any(points.has_output_mask for points in sides.values())
-    episodes = (episodes.by_output() if by_output else episodes).cleaned()
+    by_output = episodes.has_output_mask and not learner.reads_gaps
+    episodes = (episodes.by_output() if by_output else episodes.by_point()).cleaned()
     valid: Any = True
     if episodes.class_mask is not None:
         for name, y in (("y_context", episodes.y_context), ("y_target", episodes.y_target)):

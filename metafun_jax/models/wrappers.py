@@ -24,6 +24,7 @@ class Wrapper(Model):
         self.inner, self.num_iters = inner, inner.num_iters
         self.likelihood, self.objective = inner.likelihood, inner.objective
         self.input_width, self.output_width = inner.input_width, inner.output_width
+        self.reads_gaps = inner.reads_gaps
 
     def penalty(self) -> Float[Array, ""] | float:
         return self.inner.penalty()
@@ -50,7 +51,8 @@ class TransformMemory(NamedTuple):
 class Transform(Wrapper):
     """Shows the model inside each task in other terms, and translates its prediction back.
 
-    A subclass writes `measure`, `features` or both. Predicting and training then agree.
+    A subclass writes `measure`, `features` or both. Predicting and training then agree. If the
+    model inside `reads_gaps`, `measure` must allow for NaN in `y`, or else turn that off.
     """
 
     def measure(self, context: Context) -> tuple[Context, Units]:
@@ -104,19 +106,20 @@ class Scaled(Transform):
 
     def measure(self, context: Context) -> tuple[Context, Units]:
         x, y = (s if s is None else Scaling(*s[...]) for s in (self.x_scaling, self.y_scaling))
-        return context._replace(y=_unless_blurred(context.y, self.y_scaling)), Units(x, y)
+        if y is not None:
+            # NaN in the context could pass for a gap, so it goes into the output's unit.
+            y = y._replace(scale=jnp.where(_blurred(context.y, y.scale).any(0), jnp.nan, y.scale))
+        return context, Units(x, y)
 
     def features(self, x: Array, key: PRNGKeyArray | None) -> Array:
-        return _unless_blurred(x, self.x_scaling)
+        if self.x_scaling is None:
+            return x
+        return jnp.where(_blurred(x, self.x_scaling[1]), jnp.nan, x)
 
 
-def _unless_blurred(values: Array, scaling: Statistic | None) -> Array:
-    """A value so far from 0 that float32 has blurred it becomes NaN, and not a wrong answer."""
-    if scaling is None:
-        return values
-    scale = scaling[1][None]
-    blurred = jnp.abs(values) * jnp.finfo(scale.dtype).eps / 2 > _MOST_ROUNDING * scale
-    return jnp.where(blurred, jnp.nan, values)
+def _blurred(values: Array, scale: Float[Array, " columns"]) -> Array:
+    """Which values are so far from 0 that float32 has blurred them. They must give NaN."""
+    return jnp.abs(values) * jnp.finfo(scale.dtype).eps / 2 > _MOST_ROUNDING * scale[None]
 
 
 class WithBackbone(Transform):
