@@ -16,13 +16,16 @@ class Scaling(NamedTuple):
 
     @classmethod
     def fit(cls, values: Float[np.ndarray, "rows columns"]) -> "Scaling":
+        """NaN is a gap, and is left out."""
         values = np.asarray(values, np.float64)
+        known: Any = ~gaps if (gaps := np.isnan(values)).any() else True
         # Dividing by the magnitude first keeps the squares of huge and tiny values in range.
-        magnitude = np.abs(values).max(0)
+        magnitude = np.abs(values).max(0, where=known, initial=0)
         magnitude[magnitude == 0] = 1
         unit = values / magnitude
-        spread = np.where(np.ptp(unit, axis=0) > 0, unit.std(0), 1)
-        return cls(unit.mean(0) * magnitude, spread * magnitude)
+        varies = unit.max(0, where=known, initial=-1) > unit.min(0, where=known, initial=1)
+        spread = np.where(varies, unit.std(0, where=known), 1)
+        return cls(unit.mean(0, where=known) * magnitude, spread * magnitude)
 
     def apply(self, values: Any) -> Any:
         """Standardises (points, columns)."""

@@ -32,10 +32,17 @@ def refuse_mask(values: Any, name: str) -> None:
         raise MetaFunError(f"{name} has masked values; fill them in, or drop their rows")
 
 
-def numbers(values: Any, name: str, width: int | None = None) -> Float[np.ndarray, "rows width"]:
-    """Finite real numbers as a matrix. With a `width` of 1, a vector is one column."""
-    refuse_mask(values, name)
+def numbers(
+    values: Any, name: str, width: int | None = None, *, gaps: bool = False
+) -> Float[np.ndarray, "rows width"]:
+    """Finite real numbers as a matrix. With a `width` of 1, a vector is one column.
+
+    With `gaps`, a row may lack some of its numbers, though not all. Those become NaN.
+    """
+    if not gaps:
+        refuse_mask(values, name)
     try:
+        values = _with_nan_for_gaps(values) if gaps else values
         array = np.asarray(values)
         if array.dtype.kind != "f":
             if array.dtype.kind not in "biuOV":
@@ -48,9 +55,22 @@ def numbers(values: Any, name: str, width: int | None = None) -> Float[np.ndarra
     if array.ndim != 2 or not array.shape[1] or width not in (None, array.shape[1]):
         raise MetaFunError(f"{name} has shape {array.shape}, not (points, {width or 'features'})")
     if not (finite := np.isfinite(array)).all():
-        row = int(np.argmin(finite.all(-1)))
-        raise MetaFunError(f"{name} has NaN or infinity, first in row {row}; fill or drop it")
+        usable = finite.any(-1) & ~np.isinf(array).any(-1) if gaps else finite.all(-1)
+        if not usable.all():
+            found = "infinity or nothing but NaN" if gaps else "NaN or infinity"
+            raise MetaFunError(
+                f"{name} has {found}, first in row {np.argmin(usable)}; fill or drop it"
+            )
     return array
+
+
+def _with_nan_for_gaps(values: Any) -> Any:
+    """Puts NaN in place of what a mask hides, and of a data frame's empty cells."""
+    if has_mask(values):
+        return np.ma.asarray(values).astype(np.float64).filled(np.nan)
+    if hasattr(values, "isna") and (array := np.asarray(values)).dtype == object:
+        return np.where(values.isna(), np.nan, array)
+    return values
 
 
 def class_labels(values: Any, name: str) -> Shaped[np.ndarray, " rows"]:

@@ -43,6 +43,11 @@ class Spec:
         return self.format.get("classes")
 
     @property
+    def output_gaps(self) -> bool:
+        """Whether a point may lack some of its outputs."""
+        return self.y_dim > 1 and self.format.get("output_gaps", True)
+
+    @property
     def x_dim(self) -> int:
         return self.x_shape[-1]
 
@@ -69,7 +74,7 @@ class Rows(NamedTuple):
     """The rows of a finite data set."""
 
     x: Shaped[np.ndarray, "rows ..."]
-    y: Float[np.ndarray, "rows outputs"]  # In the user's units. Classes have no outputs.
+    y: Float[np.ndarray, "rows outputs"]  # In the user's units, or NaN. Classes have none.
     group: Int[np.ndarray, " rows"]  # The task in regression, and otherwise the class.
     split: Int[np.ndarray, " rows"]
 
@@ -110,21 +115,22 @@ class Dataset:
         if likelihood.supports is Distribution.supports:
             return
         if self.rows is not None:
-            y = self.rows.y
+            y, gaps = self.rows.y, np.isnan(self.rows.y)
         else:
             unscaled = dataclasses.replace(self.spec, y_scaling=None)
             drawn = first_episodes(self.make_sampler(unscaled, split, sizes), PROBE)
             y = np.concatenate(
                 [drawn.y_context[drawn.context_mask], drawn.y_target[drawn.target_mask]]
             )
-        if len(wrong := np.argwhere(~likelihood.supports(y))):
+            gaps = np.zeros(y.shape, bool)
+        if len(wrong := np.argwhere(~(likelihood.supports(y) | gaps))):
             (row, output), columns = wrong[0], self.spec.format.get("outputs")
             where = f"column {columns[output]['name']!r}" if columns else f"output {output}"
             raise MetaFunError(
                 f"{sizes.data}: {where} holds {y[row, output]!s}, which the {likelihood.__name__} "
                 "likelihood does not support; correct it, or train with another --loss"
             )
-        if not likelihood.supports(self.spec.scaled_outputs(y)).all():
+        if not (likelihood.supports(self.spec.scaled_outputs(y)) | gaps).all():
             raise MetaFunError(
                 f"{likelihood.__name__} does not support standardised outputs; give the class "
                 "may_standardize = False"

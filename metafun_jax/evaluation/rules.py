@@ -14,7 +14,7 @@ from metafun_jax.core.latest import last_point
 from metafun_jax.data.dataset import Dataset
 from metafun_jax.data.tables.forecast import Forecast
 
-Rule = Callable[[Episode], Prediction]
+Rule = Callable[[Episode], Prediction]  # Masks are of whole points, and a gap in `y` is NaN.
 
 
 class Ranking(Categorical):
@@ -90,22 +90,21 @@ def for_regression(
     task: Int[np.ndarray, " rows"],
 ) -> dict[str, Rule]:
     """The context's mean, and a ridge fit to these rows: as it is, and with a task's offset."""
-    x_mean, y_mean = x.mean(0, np.float64, keepdims=True), y.mean(0, np.float64, keepdims=True)
-    centred = x - x_mean
-    gram = centred.T @ centred + _RIDGE_PENALTY * np.eye(x.shape[1])
-    weights = np.linalg.lstsq(gram, centred.T @ (y - y_mean), rcond=None)[0]
-    prior_rows = _prior_rows(y - y_mean - centred @ weights, task)
+    if (known := ~np.isnan(y)).all():
+        fits = [_pooled_fit(x, y, task)]
+    else:  # Each output is fitted to the rows that have it.
+        fits = [_pooled_fit(x[own], y[own, i, None], task[own]) for i, own in enumerate(known.T)]
+    prior_rows = np.concatenate([rows for _, rows in fits])
 
     def linear(inputs: Array) -> Array:
-        return (inputs - x_mean) @ weights + y_mean
+        return jnp.concatenate([predict(inputs) for predict, _ in fits], -1)
 
     def context_mean(episode: Episode) -> Gaussian:
-        mean = masked_mean(episode.y_context, episode.context_mask)
+        mean, _ = _known_mean(episode.y_context, episode)
         return Gaussian(jnp.broadcast_to(mean, episode.y_target.shape))
 
     def with_offset(episode: Episode) -> Gaussian:
-        count = episode.context_mask.sum()
-        offset = masked_mean(episode.y_context - linear(episode.x_context), episode.context_mask)
+        offset, count = _known_mean(episode.y_context - linear(episode.x_context), episode)
         return Gaussian(linear(episode.x_target) + (offset * count / (count + prior_rows))[None])
 
     return {
@@ -133,6 +132,28 @@ def for_forecasts(feature: int) -> dict[str, Rule]:
         return Gaussian(level[None] + (episode.x_target[:, feature, None] - now) * slope[None])
 
     return {"last_value": last_value, "linear_trend": linear_trend}
+
+
+def _pooled_fit(
+    x: Float[np.ndarray, "rows features"],
+    y: Float[np.ndarray, "rows outputs"],
+    task: Int[np.ndarray, " rows"],
+) -> tuple[Callable[[Array], Array], Float[np.ndarray, " outputs"]]:
+    """A ridge regression on all tasks together, and the `_prior_rows` of what it leaves."""
+    x_mean, y_mean = x.mean(0, np.float64, keepdims=True), y.mean(0, np.float64, keepdims=True)
+    centred = x - x_mean
+    gram = centred.T @ centred + _RIDGE_PENALTY * np.eye(x.shape[1])
+    weights = np.linalg.lstsq(gram, centred.T @ (y - y_mean), rcond=None)[0]
+    prior_rows = _prior_rows(y - y_mean - centred @ weights, task)
+    return lambda inputs: (inputs - x_mean) @ weights + y_mean, prior_rows
+
+
+def _known_mean(
+    values: Float[Array, "context outputs"], episode: Episode
+) -> tuple[Float[Array, " outputs"], Int[Array, " outputs"]]:
+    """Each column's mean over the context points that have that output, and their number."""
+    known = episode.context_mask[:, None] & ~jnp.isnan(episode.y_context)
+    return zero_padding(values, known).sum(0) / jnp.maximum(known.sum(0), 1), known.sum(0)
 
 
 def _prior_rows(residuals: np.ndarray, task: Int[np.ndarray, " rows"]) -> np.ndarray:

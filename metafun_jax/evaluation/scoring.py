@@ -15,6 +15,7 @@ from metafun_jax.evaluation.sweep import EpisodeSweep, RowSweep
 from metafun_jax.models.structure import Structure, Variables
 
 # Each metric's value in each episode, in the model's units. "task" holds each episode's task.
+# Where outputs have gaps, "known" holds the share of an episode's targets that have each output.
 Scores = dict[str, np.ndarray]
 
 
@@ -78,17 +79,16 @@ def score_baselines(
         return {}
 
     def score(_: Variables, episode: Episode) -> dict[str, dict[str, Array]]:
-        episode = episode.cleaned()
-        return {
-            name: _score(rule(episode), episode) | _task(episode) for name, rule in rules.items()
-        }
+        episode, shown = episode.cleaned(), episode.by_point().cleaned()
+        return {name: _score(rule(shown), episode) | _task(episode) for name, rule in rules.items()}
 
     sweep = EpisodeSweep(score, sampler, split, episodes)
     return _doubles(sweep({}, Feed(sampler, sweep.keys)))
 
 
 def _score(prediction: Prediction, episode: Episode) -> dict[str, Array]:
-    y = episode.y_target
+    y, real = episode.y_target, episode.targets.point_mask
+    known = episode.target_mask if episode.targets.has_output_mask else None
     if isinstance(prediction, Categorical):
         # argmax would turn a NaN into a guess.
         valid = jnp.isfinite(prediction.logits.sum(-1))
@@ -99,11 +99,16 @@ def _score(prediction: Prediction, episode: Episode) -> dict[str, Array]:
     else:
         scores = {"squared_error": (prediction.mean - y) ** 2}
         if prediction.std is not None:
-            scores["log_likelihood"] = prediction.log_prob(y)
+            scores["log_likelihood"] = prediction.log_prob(y, known)
             # Both ends count, so a calibrated discrete distribution covers 90% or more.
             inside = (prediction.quantile(0.05) <= y) & (y <= prediction.quantile(0.95))
-            scores["coverage_90"] = inside.mean(-1)
-    return {name: masked_mean(values, episode.target_mask) for name, values in scores.items()}
+            scores["coverage_90"] = inside.mean(-1, where=known)
+        if known is not None:
+            scores |= {
+                "squared_error": jnp.where(known, scores["squared_error"], 0),
+                "known": known,
+            }
+    return {name: masked_mean(values, real) for name, values in scores.items()}
 
 
 def _task(episode: Episode) -> dict[str, Array]:

@@ -35,10 +35,13 @@ def in_user_units(scores: Scores, spec: Spec) -> Scores:
     left_out = ("task",) if spec.shared_classes is not None else ("task", "brier")
     metrics = {name: values for name, values in scores.items() if name not in left_out}
     scale = np.ones(spec.y_dim) if spec.y_scaling is None else spec.y_scaling.scale
+    # The error is a mean over the known cells, and a row's log-likelihood is that of its own.
+    known = metrics.pop("known", np.ones(spec.y_dim))
     if "squared_error" in metrics:
-        metrics = {"mse": (metrics.pop("squared_error") * scale**2).mean(-1)} | metrics
+        mse = (metrics.pop("squared_error") * scale**2).sum(-1) / known.sum(-1)
+        metrics = {"mse": mse} | metrics
     if "log_likelihood" in metrics:
-        metrics["log_likelihood"] = metrics["log_likelihood"] - np.log(scale).sum()
+        metrics["log_likelihood"] = metrics["log_likelihood"] - (known * np.log(scale)).sum(-1)
     return metrics
 
 

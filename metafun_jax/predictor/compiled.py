@@ -1,6 +1,7 @@
 """A run's model, compiled for padded arrays in standardised units."""
 
 import collections
+import math
 import numbers
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -62,11 +63,12 @@ def predict_tasks(
     alike = collections.defaultdict(list)
     for task, context in enumerate(contexts):
         ways = 1 if context.class_mask is None else len(context.class_mask)
-        alike[len(context.mask), ways].append(task)
+        alike[context.mask.shape, ways].append(task)
 
-    for (points, ways), tasks in alike.items():
+    for ((points, *outputs), ways), tasks in alike.items():
         block = min(bucket(sum(len(targets[task]) for task in tasks) // len(tasks)), _LARGEST_BLOCK)
-        size = min(max(_BATCH_POINTS // (max(points, block) * ways), 1), bucket(len(tasks), 1))
+        cost = max(points, block) * ways * math.prod(outputs)  # With gaps, each output may adapt.
+        size = min(max(_BATCH_POINTS // cost, 1), bucket(len(tasks), 1))
         for batch in chunks(tasks, size):
             context = _stack([contexts[task] for task in batch], size)
             state = jax.device_get(model.compiled_adapt(model.weights, context, num_iters))

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from metafun_jax.console import say
-from metafun_jax.core import Categorical
+from metafun_jax.core import Categorical, Prediction
 from metafun_jax.data.dataset import Spec
 from metafun_jax.data.tables.encoding import Layout
 from metafun_jax.errors import MetaFunError
@@ -32,7 +32,8 @@ def export(
     """The model with its weights and scaling inside, for one task of any size.
 
     A regressor is called as (x_context, y_context, x_target) and returns {"mean", "std"},
-    whatever its likelihood. One with no uncertainty leaves out "std".
+    whatever its likelihood. One with no uncertainty leaves out "std". With several outputs, NaN
+    in y_context is a gap.
     A classifier is called as (x_context, y_context, x_target, class_mask), with labels from 0 to
     len(class_mask) - 1, and returns {"logits", "probs"}.
 
@@ -74,7 +75,17 @@ def _lowered(predictor: Predictor, num_iters: int | None) -> jax.export.Exported
     _check_precision(spec)
 
     def predict(x: Array, y: Array, x_target: Array, class_mask: Array | None = None) -> dict:
-        prediction = model(x, y, x_target, class_mask=class_mask, num_iters=num_iters)
+        def call(mask: Array | None = None) -> Prediction:
+            return model(
+                x, y, x_target, context_mask=mask, class_mask=class_mask, num_iters=num_iters
+            )
+
+        if not spec.output_gaps:
+            prediction = call()
+        elif model.reads_gaps:
+            prediction = call(~jnp.isnan(y))
+        else:  # Only a context with gaps pays for an adaptation for each output.
+            prediction = jax.lax.cond(jnp.isnan(y).any(), lambda: call(~jnp.isnan(y)), call)
         if isinstance(prediction, Categorical):
             return {"logits": prediction.logits, "probs": prediction.probs}
         mean, std = prediction

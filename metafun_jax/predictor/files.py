@@ -127,9 +127,8 @@ def _points(spec: Spec, context: Path, target: Path) -> _Task:
     known, asked = features.read_arrays(context), features.read_arrays(target)
     if "y" not in known:
         raise MetaFunError(f"{context} has no array named y; the context needs outputs")
-    x, y = (
-        numbers(known[k], f"{k} of {context}", n) for k, n in (("x", spec.x_dim), ("y", spec.y_dim))
-    )
+    x = numbers(known["x"], f"x of {context}", spec.x_dim)
+    y = numbers(known["y"], f"y of {context}", spec.y_dim, gaps=spec.output_gaps)
     if len(x) != len(y):
         raise MetaFunError(f"{context} has {len(x):,} rows of x, but {len(y):,} of y")
     x_target = numbers(asked["x"], f"x of {target}", spec.x_dim)

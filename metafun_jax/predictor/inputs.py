@@ -76,8 +76,8 @@ def read_context(
         spec, task = read_one_task(spec, x)
     x = encode_inputs(spec, x, "x_context")
     if spec.task == "regression":
-        y = numbers(y, "y_context", spec.y_dim)
-        if likelihood and not (possible := np.asarray(likelihood.supports(y))).all():
+        y = numbers(y, "y_context", spec.y_dim, gaps=spec.output_gaps)
+        if likelihood and not (possible := supported(likelihood, y)).all():
             raise MetaFunError(
                 f"y_context holds {y[~possible][0]!s}, which the {likelihood.__name__} likelihood "
                 "does not support"
@@ -94,6 +94,11 @@ def read_context(
         check_series(spec, given, x[:, forecast.feature], y)
     context = padded_context(model_inputs(spec, x, now), y, classes and classes.numbers)
     return context, Reader(spec, now, task), classes
+
+
+def supported(likelihood: type[Distribution], y: np.ndarray) -> np.ndarray:
+    """Which values are gaps, or ones that the likelihood can give."""
+    return np.asarray(likelihood.supports(y)) | np.isnan(y)
 
 
 def possible_classes(spec: Spec, labels: np.ndarray) -> Classes:
@@ -144,5 +149,7 @@ def padded_context(x: np.ndarray, y: np.ndarray, classes: np.ndarray | None) -> 
         )
     size = bucket(len(x))
     class_mask = None if classes is None else np.bincount(classes, minlength=bucket(ways, 8)) > 0
-    arrays: list[Any] = [padded(x, size), padded(y, size), np.arange(size) < len(x), class_mask]
+    # A mask for each output costs most models an adaptation for each, so only gaps get one.
+    mask = padded(~gaps, size) if (gaps := np.isnan(y)).any() else np.arange(size) < len(x)
+    arrays: list[Any] = [padded(x, size), padded(y, size), mask, class_mask]
     return Context(*arrays)

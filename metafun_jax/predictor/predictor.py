@@ -63,7 +63,8 @@ class Predictor(CompiledModel):
 
         Args:
           x_context: (points, inputs), or a data frame or images if the model was trained on them.
-          y_context: (points, outputs) numbers, or (points,) labels.
+          y_context: (points, outputs) numbers, or (points,) labels. NaN marks a gap in some of a
+            point's outputs.
           num_iters: iterations T. Defaults to the run's.
 
         Returns:

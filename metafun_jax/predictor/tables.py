@@ -25,6 +25,7 @@ from metafun_jax.predictor.inputs import (
     padded_context,
     possible_classes,
     standardised,
+    supported,
 )
 from metafun_jax.predictor.results import ClassPrediction, RegressionPrediction, check_probabilities
 
@@ -76,6 +77,7 @@ def _predict(
         context,
         [*columns, *filter(None, [layout.label])],
         [column.name for column in layout.outputs],
+        layout.output_gaps,
         layout.order,
         context_notes,
     )
@@ -142,7 +144,7 @@ def _regress(
 ) -> dict[str, np.ndarray]:
     spec, likelihood = model.spec, model.likelihood
     for column, values in zip(layout.outputs, y.T, strict=True):
-        if likelihood and not (possible := np.asarray(likelihood.supports(values))).all():
+        if likelihood and not (possible := supported(likelihood, values)).all():
             problem = f"is a value that the {likelihood.__name__} likelihood does not support"
             known.table.refuse(column.name, ~possible, problem)
         if not layout.forecast:

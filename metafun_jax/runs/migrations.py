@@ -23,6 +23,9 @@ def migrate(stored: dict[str, Any]) -> None:
     # Nobody chose an option that did not exist, so the run's own command still resumes it.
     stored["defaulted"] += [name for name in ADDED_OPTIONS if name not in stored["options"]]
     stored["options"] = ADDED_OPTIONS | stored["options"]
+    if (layout := stored["spec"]["format"])["kind"] == "table":
+        # The run left out rows with a gap in any output, and its fingerprint rests on that.
+        layout.setdefault("output_gaps", False)
     if stored["format_version"] < 2:
         _from_version_1(stored["options"], stored["spec"])
 

@@ -28,6 +28,7 @@ class Layout:
     task: tuple[str, ...]
     label: str
     unused: tuple[str, ...]  # The training table's other columns.
+    output_gaps: bool  # Whether a row that lacks only some of its outputs is kept.
     classes: Mapping[str, float] | None = None  # As `Spec.shared_classes`.
     forecast: Forecast | None = None
 
@@ -42,6 +43,7 @@ class Layout:
             tuple(stored["task"]),
             stored["label"],
             tuple(stored["unused"]),
+            stored["output_gaps"],
             stored["classes"],
             Forecast.of(spec),
         )
@@ -54,6 +56,7 @@ class Layout:
             "task": list(self.task),
             "label": self.label,
             "unused": list(self.unused),
+            "output_gaps": self.output_gaps,
             "classes": self.classes,
             "forecast": self.forecast and vars(self.forecast),
         }

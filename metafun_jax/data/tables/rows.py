@@ -16,20 +16,32 @@ from metafun_jax.data.tables.tasks import task_names
 
 
 def labelled(
-    table: Table, texts: Sequence[str], outputs: Sequence[str], order: Column | None, notes: Notes
+    table: Table,
+    texts: Sequence[str],
+    outputs: Sequence[str],
+    output_gaps: bool,
+    order: Column | None,
+    notes: Notes,
 ) -> tuple[Table, Float[np.ndarray, "rows outputs"]]:
-    """The rows with a gap in none of these columns, and their outputs. Notes the other rows."""
+    """The rows with a gap in none of these columns, and their outputs. Notes the other rows.
+
+    With `output_gaps`, one output is enough for a row, and those that it lacks are NaN.
+    """
     remedy = "correct or empty the cell; a column of classes goes in --label_column"
     y = np.array([table.numbers(name, remedy) for name in outputs])
-    gaps = {name: blank(table, name) for name in texts}
-    gaps |= dict(zip(outputs, np.isnan(y), strict=True))
+    y = np.where(np.isnan(y), np.nan, y)  # NaN has many bit patterns, and fingerprints need one.
+    gaps = {repr(name): blank(table, name) for name in texts}
+    if output_gaps and len(outputs) > 1:
+        gaps["output"] = np.isnan(y).all(0)
+    else:
+        gaps |= dict(zip(map(repr, outputs), np.isnan(y), strict=True))
     if order:
-        gaps[order.name] = np.isnan(order.values(table))
+        gaps[repr(order.name)] = np.isnan(order.values(table))
     keep = np.ones(len(table), bool)
-    for column, gap in gaps.items():
+    for what, gap in gaps.items():
         if (lost := gap & keep).any():
             count, first = counted(lost.sum(), "row"), table.frame.index[lost][0]
-            notes.append(f"left out {count} with no {column!r}, from row {first}")
+            notes.append(f"left out {count} with no {what}, from row {first}")
         keep &= ~gap
     return table.where(keep), y.reshape(len(outputs), len(table)).T[keep]
 

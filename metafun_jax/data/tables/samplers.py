@@ -22,6 +22,7 @@ class TaskPicker(Sampler):
     size: Int[Any, " tasks"]
     shots: Range = struct.field(pytree_node=False)
     queries: Range = struct.field(pytree_node=False)
+    gaps: bool = struct.field(pytree_node=False)  # Whether `y` has NaN, which masks then hide.
 
     def sample(self, key: PRNGKeyArray) -> Episode:
         task_key, shots_key, queries_key, rows_key = jax.random.split(key, 4)
@@ -30,6 +31,9 @@ class TaskPicker(Sampler):
             rows_key, task, draw_size(shots_key, self.shots), draw_size(queries_key, self.queries)
         )
         y_context, y_target = self.y[context], self.y[targets]
+        if self.gaps:
+            context_mask = context_mask[:, None] & ~jnp.isnan(y_context)
+            target_mask = target_mask[:, None] & ~jnp.isnan(y_target)
         return Episode(context, y_context, targets, y_target, context_mask, target_mask, task=task)
 
     def pick(
@@ -78,7 +82,8 @@ def task_picker(
 ) -> TaskPicker:
     _, start, size = np.unique(task, return_index=True, return_counts=True)
     shots = shots.at_most(size.max() - 1)
-    return TaskPicker(y, start, size, shots, queries.at_most(size.max() - shots.low))
+    queries = queries.at_most(size.max() - shots.low)
+    return TaskPicker(y, start, size, shots, queries, gaps=bool(np.isnan(y).any()))
 
 
 def forecast_picker(
@@ -92,7 +97,7 @@ def forecast_picker(
     cuts = Cuts(*(part[enough] for part in cuts))
     _, start, size = np.unique(owner[enough], return_index=True, return_counts=True)
     sizes = shots.at_most(cuts.past.max()), queries.at_most(cuts.future.max())
-    return ForecastPicker(y, start, size, *sizes, cuts)
+    return ForecastPicker(y, start, size, *sizes, gaps=False, cuts=cuts)
 
 
 def find_cuts(

@@ -7,11 +7,11 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from metafun_jax.config import DataConfig, memory
-from metafun_jax.console import some
+from metafun_jax.console import counted, some
 from metafun_jax.core.scaling import Scaling
 from metafun_jax.data.classes import labelled_dataset
 from metafun_jax.data.dataset import Dataset, Rows, Spec
-from metafun_jax.data.splits import SPLITS, Groups, in_split, remember, split_groups
+from metafun_jax.data.splits import SPLITS, TRAIN, Groups, in_split, remember, split_groups
 from metafun_jax.data.tables import frequencies, roles, rows, tasks
 from metafun_jax.data.tables.cells import Kind, Table
 from metafun_jax.data.tables.columns import Column, Notes, fit_input
@@ -42,7 +42,9 @@ def load(config: DataConfig, spec: Spec | None) -> Dataset:
     try:
         kinds = {} if stored else roles.input_kinds(table, config, notes)
         order = _order_column(table, config, kinds, stored)
-        table, y = _usable_rows(table, config, stored, order, notes)
+        # A forecast measures all outputs from the context's last row, so its rows are complete.
+        output_gaps = stored.output_gaps if stored else not order
+        table, y = _usable_rows(table, config, stored, output_gaps, order, notes)
     except MetaFunError as error:
         raise MetaFunError(f"{error}{roles.reshaping_hint(table)}") from None
 
@@ -59,12 +61,13 @@ def load(config: DataConfig, spec: Spec | None) -> Dataset:
         label, classes = rows.groups(table, [config.label_column], notes)
     if stored is None:
         train = in_split(split, "train", config)
-        layout = _fit_layout(table, config, kinds, y, train, notes)
+        layout = _fit_layout(table, config, kinds, y, output_gaps, train, notes)
         if config.sampled:
             shared = frequencies.shared_classes(group[train], label[train], classes)
             layout = dataclasses.replace(layout, classes=shared)
     else:
         layout = dataclasses.replace(stored, task=config.task_column, label=config.label_column)
+    _check_gaps(table, layout, y, split, notes)
 
     # Unseen categories and far values are worth a note only if the model knows another table.
     x = layout.features(table, notes if stored else Notes())
@@ -92,17 +95,42 @@ def load(config: DataConfig, spec: Spec | None) -> Dataset:
 
 
 def _usable_rows(
-    table: Table, config: DataConfig, stored: Layout | None, order: Column | None, notes: Notes
+    table: Table,
+    config: DataConfig,
+    stored: Layout | None,
+    output_gaps: bool,
+    order: Column | None,
+    notes: Notes,
 ) -> tuple[Table, Float[np.ndarray, "rows outputs"]]:
     y_columns = [column.name for column in stored.outputs] if stored else config.y_columns
     texts = [name for name in (*config.task_column, config.label_column) if name]
-    table, y = rows.labelled(table, texts, y_columns, order, notes)
+    table, y = rows.labelled(table, texts, y_columns, output_gaps, order, notes)
     if config.task_column:
         keep = rows.with_company(tasks.task_names(table, config.task_column), notes)
         table, y = table.where(keep), y[keep]
     if not len(table):
         raise MetaFunError(f"{table.name} has no usable rows: {'; '.join(notes)}")
     return table, y
+
+
+def _check_gaps(
+    table: Table,
+    layout: Layout,
+    y: Float[np.ndarray, "rows outputs"],
+    split: Int[np.ndarray, " rows"],
+    notes: Notes,
+) -> None:
+    """Notes each output's gaps, and refuses one that has nothing to learn from."""
+    learned = split == TRAIN if TRAIN in split else slice(None)
+    for column, gaps in zip(layout.outputs, np.isnan(y).T, strict=True):
+        if gaps[learned].all():
+            raise MetaFunError(
+                f"{table.name} has no {column.name!r} in any training row; fill some in, or train "
+                "without it in --y_columns"
+            )
+        if gaps.any():
+            count = counted(gaps.sum(), "gap")
+            notes.append(f"{column.name!r} has {count}; those rows count for their other outputs")
 
 
 def _stored_layout(spec: Spec, config: DataConfig) -> Layout:
@@ -163,6 +191,7 @@ def _fit_layout(
     config: DataConfig,
     kinds: dict[str, Kind],
     y: np.ndarray,
+    output_gaps: bool,
     train: Bool[np.ndarray, " rows"],
     notes: Notes,
 ) -> Layout:
@@ -172,13 +201,13 @@ def _fit_layout(
     if len(constant) == len(inputs):
         raise MetaFunError(f"{table.name} has no input column that varies in training; add one")
     outputs = tuple(
-        Column.of_values(name, "number", values)
+        Column.of_values(name, "number", values[~np.isnan(values)])
         for name, values in zip(config.y_columns, y[train].T, strict=True)
     )
     named = (*config.task_column, *config.y_columns)
     taken = {*kinds, *(find_column(table.frame, name, table.name) for name in named)}
     unused = tuple(str(name) for name in table.frame.columns if name not in taken)
-    return Layout(inputs, outputs, config.task_column, config.label_column, unused)
+    return Layout(inputs, outputs, config.task_column, config.label_column, unused, output_gaps)
 
 
 def _x_scaling(x: np.ndarray) -> Scaling:
