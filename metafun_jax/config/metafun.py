@@ -12,6 +12,9 @@ _LINEAR_WEIGHTS = {"decoder": ("linear_weights",)}
 _PARAMETRIC = {"initial": ("parametric",)}
 _DECODED = {"decoder": ("residual", "conditioned", "hypernetwork")}
 _EMBEDDED = {"pooling": ("attention", "deep_kernel")}
+_CONTINUOUS = {"loss": ("gaussian", "student_t")}
+
+Unfamiliar = Literal["adapt", "warn", "ignore"]
 
 # Options that several models have, each with its own default.
 channels = functools.partial(
@@ -22,6 +25,12 @@ depth = functools.partial(option, help="Hidden layers L of each MLP.", at_least=
 fraction = functools.partial(option, at_least=0, below=1)
 std_floor = functools.partial(
     option, help="Floor of the predicted std, in scaled units.", above=0, below=1
+)
+on_unfamiliar = functools.partial(
+    option,
+    "adapt",
+    "What to do with a task unlike those of training: fall back on a process that fits it, only "
+    "say so, or neither.",
 )
 
 
@@ -68,6 +77,11 @@ class RegressorConfig(MetaFunConfig):
     """
 
     repr_dim: int = channels(64, needs=_DECODED)
+    start: Literal["trend", "process"] = option(
+        "trend",
+        "What the iterations correct: a trend that all tasks share, or a Student-t process.",
+        needs=_CONTINUOUS,
+    )
     update: Literal["residual", "neural", "gradient"] = option("residual", "Local update.")
     decoder: Literal["residual", "conditioned", "hypernetwork", "none"] = option(
         "residual", "Decoder."
@@ -98,7 +112,8 @@ class RegressorConfig(MetaFunConfig):
         "The likelihood: student_t for outliers, bernoulli for 0 or 1, negative_binomial for "
         "counts. mse gives no uncertainty.",
     )
-    min_std: float = std_floor(0.002, needs={"loss": ("gaussian", "student_t")})
+    min_std: float = std_floor(0.002, needs=_CONTINUOUS)
+    unfamiliar: Unfamiliar = on_unfamiliar(needs=_CONTINUOUS)
     context_loss: bool = option(False, "Add the loss on the context to that on the targets.")
 
     @classmethod
@@ -109,6 +124,18 @@ class RegressorConfig(MetaFunConfig):
             "schedule": "linear",
             "average_decay": 0.99,
         }
+
+
+@dataclasses.dataclass(frozen=True)
+class ProcessConfig(ModelConfig):
+    """The Student-t process alone (--model=process)."""
+
+    min_std: float = std_floor(0.002)
+    unfamiliar: Unfamiliar = on_unfamiliar()
+
+    @classmethod
+    def defaults(cls, source: Source) -> dict[str, Any]:
+        return RegressorConfig.defaults(source)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,6 +18,7 @@ MODELS: dict[str, dict[Task, BuiltIn]] = {
         "regression": BuiltIn(metafun.RegressorConfig, "MetaFunRegressor"),
         "classification": BuiltIn(metafun.ClassifierConfig, "MetaFunClassifier"),
     },
+    "process": {"regression": BuiltIn(metafun.ProcessConfig, "ProcessRegressor")},
     "maml": {
         "regression": BuiltIn(baselines.MAMLRegressorConfig, "baselines.MAMLRegressor"),
         "classification": BuiltIn(baselines.MAMLClassifierConfig, "baselines.MAMLClassifier"),

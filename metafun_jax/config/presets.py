@@ -31,6 +31,8 @@ PRESETS: dict[str, dict[Task, dict[str, Any]]] = {
         "regression": {
             **_PAPER,
             "batch_size": 16,
+            "start": "trend",
+            "unfamiliar": "ignore",
             "decoder": "conditioned",
             "damping": False,
             "linear_trend": False,

@@ -13,7 +13,7 @@ from metafun_jax.config.models import MODEL_OPTIONS, MODELS
 from metafun_jax.config.options import Groups, Options, idle, option, option_types, select, settle
 from metafun_jax.config.parsing import parse
 from metafun_jax.config.presets import PRESETS
-from metafun_jax.config.sources import SAMPLED, Task
+from metafun_jax.config.sources import SAMPLED, UNORDERED, Task
 from metafun_jax.config.training import TrainingConfig
 from metafun_jax.errors import MetaFunError
 from metafun_jax.files import any_path
@@ -113,6 +113,7 @@ def resolve(options: Mapping[str, Any]) -> Config:
     given.setdefault("split_seed", select(TrainingConfig, given).seed)
 
     defaults = {**source.defaults[task], **(SAMPLED if data.sampled else {})}
+    defaults |= UNORDERED if data.y_columns and not data.order_column else {}
     defaults |= model_config(run.model, task).defaults(source)
     if "shots" in given or "queries" in given:
         defaults.pop("max_points", None)  # It belongs to the default sizes of episodes.

@@ -94,6 +94,9 @@ _OMNIGLOT = _IMAGES | {
 # When a table's classes come at their natural frequencies, an episode has all its task's classes.
 SAMPLED = {"frequencies": "natural", "ways": 10_000, "shots": "2:128", "queries": 64}
 
+# When a table's outputs are regressed on its rows in any order, and not forecast.
+UNORDERED = {"start": "process", "loss": "student_t", "steps": 4000, "eval_every": 200}
+
 # The first that fits `--data` reads it, and a name comes before any path.
 SOURCES = (
     Source(

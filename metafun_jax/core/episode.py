@@ -11,6 +11,7 @@ from metafun_jax.core import Context, Distribution, zero_padding
 from metafun_jax.core.checks import points_of
 from metafun_jax.core.context import one_hot, real_padding
 from metafun_jax.core.scaling import Scaling
+from metafun_jax.core.warping import Warp
 
 
 @jax.tree_util.register_static
@@ -124,7 +125,7 @@ class Episode(NamedTuple):
             x_context=context.x, y_context=context.y, x_target=targets.x, y_target=targets.y
         )
 
-    def scaled(self, x: Scaling | None, y: Scaling | None) -> "Episode":
+    def scaled(self, x: Scaling | None, y: Scaling | Warp | None) -> "Episode":
         """One episode in standardised units."""
         episode = self
         if x is not None:
@@ -135,6 +136,6 @@ class Episode(NamedTuple):
             episode = episode._replace(
                 y_context=y.apply(self.y_context), y_target=y.apply(self.y_target)
             )
-            if self.posterior is not None:
+            if self.posterior is not None and isinstance(y, Scaling):
                 episode = episode._replace(posterior=y.inverse().restore(self.posterior))
         return episode

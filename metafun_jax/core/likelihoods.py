@@ -62,6 +62,11 @@ class StudentT(Distribution):
         mean, spread, tails = jnp.split(raw, 3, axis=-1)
         scale = min_std + (1 - min_std) * jax.nn.softplus(spread)
         df = 1 / (0.001 + 0.479 * jax.nn.sigmoid(tails))
+        return cls.of_scale(mean, scale, df)
+
+    @classmethod
+    def of_scale(cls, mean: Outputs, scale: Outputs, df: Outputs) -> Self:
+        """The distribution of mean + scale t."""
         return cls(mean, scale * jnp.sqrt(df / (df - 2)), df)
 
     @property

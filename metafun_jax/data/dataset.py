@@ -36,6 +36,8 @@ class Spec:
     seen: Seen = dataclasses.field(default_factory=dict, repr=False)
     # The name of the model's likelihood, if that reads outputs as they are, unstandardised.
     raw_likelihood: str | None = None
+    # The JSON of a `Profile`, for a table whose rows are regressed in any order.
+    profile: Mapping[str, Any] | None = None
 
     @property
     def shared_classes(self) -> Mapping[str, float] | None:
@@ -59,7 +61,7 @@ class Spec:
         return {
             name: np.array(value).tolist() if isinstance(value, Scaling) else value
             for name, value in vars(self).items()
-            if name != "seen" and (name != "raw_likelihood" or value)
+            if name != "seen" and (name not in ("raw_likelihood", "profile") or value)
         }
 
     @classmethod

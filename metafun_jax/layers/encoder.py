@@ -103,10 +103,14 @@ class FunctionalEncoder(Iterative):
         key: PRNGKeyArray | None,
         decode: Callable[[Representation], Prediction] = _no_decoder,
         losses: Callable[[Representation], Float[Array, " context"]] = _no_decoder,
+        start: Float[Array, "context channels"] | None = None,
     ) -> tuple[Memory, Callable]:
-        """A model passes `decode` and `losses`, for updates that look at the current prediction."""
+        """A model passes `decode` and `losses`, for updates that look at the current prediction.
+
+        Any `start` is added to r0, here and in `representation`.
+        """
         x, _, mask, class_mask = context
-        initial, step_size = self._initial(x, class_mask, key), self.step_size[...]
+        initial, step_size = self._initial(x, class_mask, key, start), self.step_size[...]
         self.pooling.check_serves(context, initial.shape[-1])
         embedded = self.pooling.embed(x)
         keys = self.pooling.keys(embedded)
@@ -135,11 +139,17 @@ class FunctionalEncoder(Iterative):
         )
 
     def representation(
-        self, memory: Memory, total: Array, x: Array, key: PRNGKeyArray | None
+        self,
+        memory: Memory,
+        total: Array,
+        x: Array,
+        key: PRNGKeyArray | None,
+        start: Float[Array, "points channels"] | None = None,
     ) -> Representation:
         """Returns r at `x`, in the form that a decoder reads."""
         pool, density = self.pooling.operator(self.pooling.embed(x), memory.keys, memory.mask)
-        initial, change = self._initial(x, memory.class_mask, key), -self.step_size[...] * total
+        initial = self._initial(x, memory.class_mask, key, start)
+        change = -self.step_size[...] * total
         return Representation(x, density, memory.class_mask, initial, pool, change)
 
     def predict_task(
@@ -147,6 +157,8 @@ class FunctionalEncoder(Iterative):
     ) -> Array:
         return jnp.asarray(self.representation(memory, adapted, x, key).value(), self.dtype)
 
-    def _initial(self, x: Array, class_mask: Array | None, key: PRNGKeyArray | None) -> Array:
-        initial = self.initial(x, key)
+    def _initial(
+        self, x: Array, class_mask: Array | None, key: PRNGKeyArray | None, start: Array | None
+    ) -> Array:
+        initial = self.initial(x, key) if start is None else self.initial(x, key) + start
         return initial if class_mask is None else initial[:, None]  # All classes start equal.

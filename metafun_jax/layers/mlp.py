@@ -51,3 +51,8 @@ def dropout(x: Float[Array, "..."], rate: float, key: PRNGKeyArray | None) -> Fl
 
 def split_key(key: PRNGKeyArray | None, count: int) -> list[PRNGKeyArray | None]:
     return [None] * count if key is None else list(jax.random.split(key, count))
+
+
+def own_key(key: PRNGKeyArray | None) -> PRNGKeyArray | None:
+    """For a step that passes `key` on as it is, so that a trainer can foresee the later draws."""
+    return None if key is None else jax.random.fold_in(key, 2**31 - 1)

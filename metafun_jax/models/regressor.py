@@ -1,7 +1,10 @@
 """The MetaFun regressor."""
 
+import copy
 from collections.abc import Callable
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
@@ -10,21 +13,30 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from metafun_jax.config.metafun import RegressorConfig
 from metafun_jax.core import Context, Distribution
 from metafun_jax.core.context import real_padding, zero_padding
+from metafun_jax.core.episode import Episode
 from metafun_jax.core.likelihoods import LIKELIHOODS
 from metafun_jax.core.precision import at_least_float32
 from metafun_jax.errors import MetaFunError
 from metafun_jax.layers import decoders, updates
 from metafun_jax.layers.decoders import Decoder
 from metafun_jax.layers.encoder import Memory
-from metafun_jax.layers.mlp import MLP, split_key
+from metafun_jax.layers.mlp import MLP, own_key, split_key
 from metafun_jax.layers.module import set_dtypes
 from metafun_jax.layers.multiscale import RotaryPooling
 from metafun_jax.layers.pooling import Pooling
+from metafun_jax.layers.process import Process
 from metafun_jax.layers.representation import Representation
 from metafun_jax.layers.residual import ResidualNetwork
+from metafun_jax.layers.start import Guess, ProcessStart, Started
 from metafun_jax.layers.updates import Update
 from metafun_jax.models.metafun import MetaFun, make_encoder, make_pooling
 from metafun_jax.models.objective import Objective
+from metafun_jax.models.process import process_losses
+
+
+class RegressorMemory(NamedTuple):
+    encoder: Memory
+    started: Started | None
 
 
 class MetaFunRegressor(MetaFun):
@@ -109,36 +121,69 @@ class MetaFunRegressor(MetaFun):
             config, x_dim, repr_dim, 0.0, update, pooling, rngs, config.damping
         )
         self.decoder = decoder or make_decoder[config.decoder]()
-        self.slopes = nnx.Param(jnp.zeros((x_dim, y_dim))) if config.linear_trend else None
+        self.reads_gaps = config.start == "process" and self.likelihood.may_standardize
+        process = None
+        if self.reads_gaps:
+            process = Process(x_dim, y_dim, config.min_std, config.linear_trend, rngs=rngs)
+        self.start = process and ProcessStart(process, y_dim, repr_dim, rngs=rngs)
+        has_slopes = config.linear_trend and not process
+        self.slopes = nnx.Param(jnp.zeros((x_dim, y_dim))) if has_slopes else None
         set_dtypes(self, dtype, param_dtype)
 
-    def prepare(self, context: Context, key: PRNGKeyArray | None) -> tuple[Memory, Callable]:
-        trend = self._trend(context.x)
-        return self.encoder.prepare(
-            context._replace(y=zero_padding(self.likelihood.link(context.y) - trend, context.mask)),
+    @property
+    def process(self) -> Process | None:
+        return self.start.process if self.start else None
+
+    def prepare(
+        self, context: Context, key: PRNGKeyArray | None
+    ) -> tuple[RegressorMemory, Callable]:
+        if self.start:
+            started, guess, y = self.start.at_context(context, own_key(key))
+        else:
+            started, guess = None, self._trend(context.x)
+            y = zero_padding(self.likelihood.link(context.y) - guess.mean, context.mask)
+        known = context.mask[:, None] & ~jnp.isnan(context.y)
+        memory, iterate = self.encoder.prepare(
+            context._replace(x=guess.x, y=y),
             key,
-            decode=lambda r: self._decode(r, 0.0, None),
-            losses=lambda r: self._decode(r, trend, None).loss(
-                real_padding(context.y, context.mask)
+            decode=lambda r: self._decode(r, Guess(guess.x, 0.0), None),
+            losses=lambda r: self._decode(r, guess, None).loss(
+                real_padding(context.y, known), known
             ),
+            start=guess.r,
         )
+        return RegressorMemory(memory, started), iterate
 
     def predict_task(
-        self, memory: Memory, adapted: Array, x: Array, key: PRNGKeyArray | None
+        self, memory: RegressorMemory, adapted: Array, x: Array, key: PRNGKeyArray | None
     ) -> Distribution:
         encoder_key, decoder_key = split_key(key, 2)
-        r = self.encoder.representation(memory, adapted, x, encoder_key)
-        return self._decode(r, self._trend(x), decoder_key)
+        started = memory.started
+        guess = self.start.at_targets(started, x) if self.start and started else self._trend(x)
+        r = self.encoder.representation(memory.encoder, adapted, guess.x, encoder_key, guess.r)
+        return self._decode(r, guess, decoder_key)
 
-    def _trend(self, x: Float[Array, "points inputs"]) -> Float[Array, "points outputs"] | float:
+    def losses(self, episodes: Episode, key: PRNGKeyArray | None) -> Float[Array, "*batch"]:
+        if not self.start:
+            return super().losses(episodes, key)
+        # The process learns from its own loss alone. Trained for the network, it overfits.
+        network = copy.copy(self)
+        network.start = copy.copy(self.start)
+        network.start.process = jax.lax.stop_gradient(self.start.process)
+        own = process_losses(self.start.process, episodes)
+        return own + MetaFun.losses(network, episodes, key)
+
+    def _trend(self, x: Float[Array, "points inputs"]) -> Guess:
         """The linear trend that all tasks share. The encoder adapts to what it leaves."""
-        return 0.0 if self.slopes is None else jnp.dot(x, self.slopes[...], precision="highest")
+        slopes = self.slopes
+        return Guess(x, 0.0 if slopes is None else jnp.dot(x, slopes[...], precision="highest"))
 
-    def _decode(
-        self, r: Representation, trend: Array | float, key: PRNGKeyArray | None
-    ) -> Distribution:
+    def _decode(self, r: Representation, guess: Guess, key: PRNGKeyArray | None) -> Distribution:
         raw, outputs = at_least_float32(self.decoder(r, key)), self.output_width
         if raw.shape[1:] != (wanted := self.likelihood.num_raw * outputs,):
             raise MetaFunError(f"the decoder gave {raw.shape}, and not (points, {wanted})")
-        raw = jnp.concatenate([raw[:, :outputs] + trend, raw[:, outputs:]], -1)
+        if guess.scale is not None:
+            standard = self.likelihood.from_raw(raw, self.config.min_std)
+            return standard.rescaled(guess.mean, guess.scale)
+        raw = jnp.concatenate([raw[:, :outputs] + guess.mean, raw[:, outputs:]], -1)
         return self.likelihood.from_raw(raw, self.config.min_std)

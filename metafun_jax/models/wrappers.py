@@ -10,8 +10,10 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 from metafun_jax.core import Context, Prediction
 from metafun_jax.core.episode import Episode
 from metafun_jax.core.scaling import Scaling
+from metafun_jax.core.warping import Warp
 from metafun_jax.layers.learner import map_tasks
 from metafun_jax.layers.metric import Statistic
+from metafun_jax.layers.mlp import own_key
 from metafun_jax.models.base import Front, Model
 
 _MOST_ROUNDING = 0.01  # Of a column's spread.
@@ -30,16 +32,11 @@ class Wrapper(Model):
         return self.inner.penalty()
 
 
-def own_key(key: PRNGKeyArray | None) -> PRNGKeyArray | None:
-    """A wrapper's key. The model inside gets `key` itself, so a trainer can foresee its draws."""
-    return None if key is None else jax.random.fold_in(key, 2**31 - 1)
-
-
 class Units(NamedTuple):
     """The scalings of one task's inputs and outputs. None leaves them as they are."""
 
     x: Scaling | None = None
-    y: Scaling | None = None
+    y: Scaling | Warp | None = None
 
 
 class TransformMemory(NamedTuple):
@@ -92,7 +89,7 @@ class Transform(Wrapper):
         return self.inner.losses(map_tasks(transform, episodes.batch, episodes, own_key(key)), key)
 
 
-def _scaled(values: Array, scaling: Scaling | None) -> Array:
+def _scaled(values: Array, scaling: Scaling | Warp | None) -> Array:
     return values if scaling is None else scaling.apply(values)
 
 

@@ -27,7 +27,7 @@ class CompiledModel:
 
     def __init__(self, run: TrainedRun):
         self.config, self.spec, self.step = run.record.config, run.record.spec, run.step
-        self._structure = structure = run.structure
+        self._structure = structure = run.guarded
         self.weights = jax.device_put(run.weights)
         self.likelihood = structure(self.weights).likelihood
 

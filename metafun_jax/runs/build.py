@@ -8,13 +8,18 @@ from flax import nnx
 
 from metafun_jax.config import Config, Task
 from metafun_jax.config.models import MODELS
+from metafun_jax.config.resolve import idle_options
 from metafun_jax.data.dataset import Spec
+from metafun_jax.data.profile import Profile
 from metafun_jax.data.tables.forecast import Forecast
 from metafun_jax.layers.backbones import Conv4
 from metafun_jax.models.base import Model
 from metafun_jax.models.forecaster import Forecaster
 from metafun_jax.models.frequencies import WithFrequencies
+from metafun_jax.models.guard import Guarded
+from metafun_jax.models.profiled import Profiled
 from metafun_jax.models.wrappers import WithBackbone
+from metafun_jax.runs.directory import Record
 
 # Called with the model's config dataclass, the data's spec and the random streams.
 ModelFactory = Callable[[Any, Spec, nnx.Rngs], Model]
@@ -28,6 +33,22 @@ def build_model(config: Config, spec: Spec, factory: ModelFactory | None = None)
         return Forecaster(model, forecast.feature, forecast.window, forecast.y_change)
     if spec.shared_classes is not None:
         return WithFrequencies(model, spec.x_dim, list(spec.shared_classes.values()))
+    if spec.profile and not factory and getattr(model, "process", None):
+        return Profiled(model, *Profile.from_json(spec.profile)[:3])
+    return model
+
+
+def guarded(model: Model, record: Record) -> Model:
+    """The model as it is used, which checks each context if the run asks for that."""
+    config, spec = record.config, record.spec
+    mode = getattr(config.model, "unfamiliar", "ignore")
+    idle = "unfamiliar" in idle_options(config)
+    if mode == "ignore" or idle or record.custom_model or Forecast.of(spec):
+        return model
+    copies = spec.profile["repeats"] if spec.profile else config.data.source.kind != "generated"
+    if not isinstance(model, Profiled):
+        return Guarded(model, copies, only_watches=mode == "warn")
+    model.inner = guarded(model.inner, record)  # The guard works in the warped units.
     return model
 
 

@@ -14,6 +14,8 @@ ADDED_OPTIONS = {
     "max_minutes": 0.0,
     "profile": False,
     "empty_contexts": 0.0,
+    "start": "trend",
+    "unfamiliar": "warn",
 }
 
 

@@ -10,7 +10,9 @@ from metafun_jax.config import Config
 from metafun_jax.data import sharding
 from metafun_jax.data.custom import EpisodeFunction
 from metafun_jax.data.dataset import Dataset
+from metafun_jax.data.profile import Profile
 from metafun_jax.data.sources import load_dataset
+from metafun_jax.data.splits import in_split
 from metafun_jax.errors import MetaFunError
 from metafun_jax.models.structure import Structure, weights_of
 from metafun_jax.runs import seen
@@ -34,6 +36,8 @@ def read_data(
     dataset = load_dataset(config.data, spec, episode_fn)
     if config.task == "regression":
         dataset = _for_likelihood(dataset, config, factory, trained=spec is not None)
+        if spec is None and not config.data.order_column:
+            dataset = _with_profile(dataset, config)
     record = Record(config, dataset.spec, dataset.fingerprint, custom_model)
     if existing is not None and existing.fingerprint != record.fingerprint:
         raise MetaFunError(
@@ -42,6 +46,15 @@ def read_data(
             f"{record.fingerprint}; choose another --workdir, and --init_from to go on from it"
         )
     return record, dataset
+
+
+def _with_profile(dataset: Dataset, config: Config) -> Dataset:
+    spec, rows = dataset.spec, dataset.rows
+    if not (rows and spec.x_scaling and spec.y_scaling):
+        return dataset
+    x, y, task, _ = rows.take(in_split(rows.split, "train", config.data))
+    profile = Profile.fit(x, y, task, spec.x_scaling, spec.y_scaling)
+    return dataclasses.replace(dataset, spec=dataclasses.replace(spec, profile=profile.to_json()))
 
 
 def _for_likelihood(

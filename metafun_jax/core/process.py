@@ -1,0 +1,102 @@
+"""A Student-t process, whose mean is where functional gradient descent with its kernel ends.
+
+With K the kernel plus the noise at the n context points, and e their residuals from the prior mean,
+
+    mean(x)    = m(x) + k(x)' K^-1 e
+    scale(x)^2 = (k(x, x) + noise(x) - k(x)' K^-1 k(x)) (df + e' K^-1 e) / (df + n).
+
+The last factor widens the prediction of a task that fits badly, which a Gaussian process cannot do.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax.scipy.linalg import solve_triangular
+from jax.scipy.special import gammaln
+from jaxtyping import Array, Bool, Float
+
+from metafun_jax.core.pooling import squared_distances
+
+_JITTER = 2e-6  # Of a point's variance. With less noise, float32 cannot factor the kernel.
+_FARTHEST = 30.0  # Distances are capped, as denormal kernel values are slow.
+
+
+class Prior(NamedTuple):
+    """A process at some points, for one output. Its kernel is linear plus Matern 3/2.
+
+    Attributes:
+      mean: m(x).
+      features: each is multiplied by a weight of the task's own, from a standard normal.
+      position: x in units of the Matern kernel's lengthscales.
+      amplitude: that kernel's standard deviation.
+      noise: the variance of the noise.
+    """
+
+    mean: Float[Array, "*points"]
+    features: Float[Array, "*points features"]
+    position: Float[Array, "*points inputs"]
+    amplitude: Float[Array, "*points"]
+    noise: Float[Array, "*points"]
+
+    def kernel(self, other: "Prior", mask: Bool[Array, " others"]) -> Float[Array, "points others"]:
+        squared = squared_distances(self.position, other.position, mask)
+        distance = jnp.minimum(jnp.sqrt(3 * squared + 1e-10), _FARTHEST)
+        matern = (1 + distance) * jnp.exp(-distance) * jnp.outer(self.amplitude, other.amplitude)
+        linear = jnp.matmul(self.features, other.features.T, precision="highest")
+        return jnp.where(mask[None], linear + matern, 0)
+
+    def variances(self) -> tuple[Float[Array, " points"], Float[Array, " points"]]:
+        """Those of the function and of the noise."""
+        signal = jnp.sum(self.features**2, -1) + self.amplitude**2
+        return signal, self.noise + _JITTER * signal
+
+
+class Estimate(NamedTuple):
+    """Student's t distributions, by their location, scale and degrees of freedom."""
+
+    mean: Float[Array, "*points"]
+    scale: Float[Array, "*points"]
+    df: Float[Array, "*points"]
+
+
+class Posterior(NamedTuple):
+    """A process that has seen some points. `condition` makes one."""
+
+    prior: Prior
+    mask: Bool[Array, "*batch points"]
+    inverse_root: Float[Array, "*batch points points"]  # L^-1, where K = L L'.
+    whitened: Float[Array, "*batch points"]  # L^-1 e.
+    scale: Float[Array, "*batch"]  # The task's own factor on every standard deviation.
+    df: Float[Array, "*batch"]
+    evidence: Float[Array, "*batch"]  # The log-probability of the points seen.
+
+    def predict(self, prior: Prior) -> Estimate:
+        """At the points of `prior`."""
+        kernel = prior.kernel(self.prior, self.mask)
+        reach = jnp.matmul(kernel, self.inverse_root.T, precision="highest")
+        signal, noise = prior.variances()
+        variance = jnp.maximum(signal - jnp.sum(reach**2, -1), 0) + noise
+        mean = prior.mean + jnp.sum(reach * self.whitened[None], -1)
+        return Estimate(mean, self.scale * jnp.sqrt(variance), jnp.full_like(mean, self.df))
+
+    def left_out(self) -> tuple[Float[Array, " points"], Float[Array, " points"]]:
+        """Each point's residual from what the others predict, and the scale of that prediction."""
+        precision = jnp.sum(self.inverse_root**2, 0)
+        residual = jnp.sum(self.inverse_root * self.whitened[:, None], 0) / precision
+        return residual, self.scale / jnp.sqrt(precision)
+
+
+def condition(
+    prior: Prior, y: Float[Array, " points"], mask: Bool[Array, " points"], df: Float[Array, ""]
+) -> Posterior:
+    """The process, with `df` degrees of freedom, once it has seen `y` where `mask` is true."""
+    kernel = jnp.where(mask[:, None], prior.kernel(prior, mask), 0)
+    root = jnp.linalg.cholesky(kernel + jnp.diag(jnp.where(mask, prior.variances()[1], 1)))
+    whitened = solve_triangular(root, jnp.where(mask, y - prior.mean, 0), lower=True)
+    misfit, count = jnp.sum(whitened**2), mask.sum()
+    evidence = gammaln((df + count) / 2) - gammaln(df / 2) - count / 2 * jnp.log(df * math.pi)
+    evidence -= jnp.log(jnp.diag(root)).sum() + (df + count) / 2 * jnp.log1p(misfit / df)
+    inverse_root = solve_triangular(root, jnp.eye(len(mask), dtype=root.dtype), lower=True)
+    scale = jnp.sqrt((df + misfit) / (df + count))
+    return Posterior(prior, mask, inverse_root, whitened, scale, df + count, evidence)

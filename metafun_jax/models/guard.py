@@ -1,0 +1,105 @@
+"""Keeps a regressor from being confidently wrong about a task unlike those it was trained on."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
+
+from metafun_jax.core import Context, Distribution, Gaussian, masked_mean
+from metafun_jax.core.episode import Episode
+from metafun_jax.core.likelihoods import StudentT
+from metafun_jax.core.unfamiliar import Fallback, judge, without_copies
+from metafun_jax.layers.process import Process, known_outputs
+from metafun_jax.models.base import Model
+from metafun_jax.models.wrappers import Wrapper
+from metafun_jax.knobs import k
+
+_BENEFIT = 5.0  # The evidence against the model, in nats, at which it and the fallback are level.
+_FADE = 4.0  # The nats over which one gives way to the other.
+
+
+class GuardMemory(NamedTuple):
+    inner: PyTree
+    fallback: Fallback
+    trust: Float[Array, "*batch outputs"]  # The model's share of each prediction.
+    familiar: Bool[Array, "*batch"]  # Whether it is trusted, on every point of the context.
+
+
+class Guarded(Wrapper):
+    """Checks a regressor against each context, and falls back on a process that fits it better.
+
+    Copied rows count once, and wild values are set aside. It has no weights, and no part in training.
+
+    Args:
+      inner: a model that predicts a `Gaussian` or a `StudentT`.
+      keeps_copies: whether equal rows are separate observations.
+      only_watches: whether to reach a verdict, but leave the model's prediction as it is.
+    """
+
+    def __init__(self, inner: Model, keeps_copies: bool = False, only_watches: bool = False):
+        super().__init__(inner)
+        self.keeps_copies, self.only_watches = keeps_copies, only_watches
+
+    def adapt_task(
+        self, context: Context, num_iters: int, history: bool, key: PRNGKeyArray | None
+    ) -> tuple[GuardMemory, PyTree]:
+        given, x, process = context, context.x, self._process()
+        if not self.keeps_copies:
+            distinct = without_copies(jnp.concatenate([x, context.y], -1), context.mask)
+            context = context._replace(mask=distinct)
+        y, known = known_outputs(context)
+        own = process and process(x)
+        fallback = jax.vmap(Fallback.of, (0, None, 0, 0))(own, x, y, known)
+        verdict = jax.vmap(judge)(own, y, known, process.df()) if process else fallback.verdict
+
+        y = jnp.where(verdict.kept, y, jnp.nan).T if self.reads_gaps else context.y
+        shown = given if self.only_watches else Context(x, y, verdict.kept.any(0)).cleaned()
+        memory, adapted = self.inner.adapt_task(shown, num_iters, history, key)
+        if process:
+            against = fallback.verdict.evidence - verdict.evidence
+        else:
+            last = jax.tree.map(lambda each: each[-1], adapted) if history else adapted
+            against = _misfit(self.inner.predict_task(memory, last, x, key), shown)
+        trust = jnp.nan_to_num(jnp.clip(0.5 + (_BENEFIT - against) / _FADE, 0, 1))
+        trust = jnp.where(known.any(-1), trust, 1)
+        familiar = (trust > 0.5).all() & (verdict.kept == known).all()
+        return GuardMemory(memory, fallback, trust, familiar), adapted
+
+    def predict_task(
+        self, memory: GuardMemory, adapted: PyTree, x: Array, key: PRNGKeyArray | None
+    ) -> Distribution:
+        prediction = self.inner.predict_task(memory.inner, adapted, x, key)
+        if self.only_watches:
+            return prediction
+        process = self._process()
+        predict = jax.vmap(Fallback.predict, (0, 0, None), out_axes=1)
+        fallback = StudentT.of_scale(*predict(memory.fallback, process and process(x), x))
+        other = fallback if isinstance(prediction, StudentT) else Gaussian(*fallback)
+        return _blend(prediction, other, memory.trust[None])
+
+    def losses(self, episodes: Episode, key: PRNGKeyArray | None) -> Float[Array, "*batch"]:
+        return self.inner.losses(episodes, key)
+
+    def _process(self) -> Process | None:
+        return getattr(self.inner, "process", None)
+
+
+def _misfit(prediction: Distribution, context: Context) -> Float[Array, " outputs"]:
+    """The evidence against a model with no process: it cannot reproduce the context it has seen."""
+    errors = (context.y - prediction.mean) / prediction.std
+    surprise = masked_mean(jnp.log1p(errors**2) - k("tol", 1.0), context.mask)
+    return surprise * jnp.minimum(context.mask.sum(), 32)
+
+
+def _blend(first: Distribution, second: Distribution, share: Array) -> Distribution:
+    """`share` of the first and the rest of the second, widened by how far they disagree."""
+
+    def mixed(own: Array, other: Array) -> Array:
+        return jnp.where(share == 1, own, other + share * jnp.where(share > 0, own - other, 0))
+
+    blend: Any = jax.tree.map(mixed, first, second)
+    split = (share > 0) & (share < 1)
+    gap = jnp.where(split, first.mean - second.mean, 0)
+    factor = jnp.sqrt(1 + share * (1 - share) * (gap / blend.std) ** 2)
+    return blend.rescaled(blend.mean * (1 - factor), factor)
