@@ -100,12 +100,17 @@ def test_the_same_command_resumes_after_defaults_change(tmp_path, set_default, m
         record.check_resumes(config, False)
 
     trained = []
-    monkeypatch.setattr("metafun_jax.training.loop.train", trained.append)
+
+    def stop_at_the_trainer(config, *_):
+        trained.append(config)
+        raise MetaFunError("stopped")
+
+    monkeypatch.setattr("metafun_jax.training.loop.Trainer", stop_at_the_trainer)
     for _ in range(2):  # Resuming writes the record again.
-        code, _, err = cli(
+        _, _, err = cli(
             "train", f"--workdir={tmp_path}", "--data=custom:regression", "--num_iters=2"
         )
-        assert code == 0 and "--standardize=true --steps=2000 --hidden_dim=64" in err
+        assert "stopped" in err and "--standardize=true --steps=2000 --hidden_dim=64" in err
         assert trained[-1] == record.config
         dataclasses.replace(record, config=trained[-1]).write()
 

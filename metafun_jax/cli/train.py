@@ -17,11 +17,10 @@ def run(options: dict[str, Any]) -> None:
     flags = own_code.others(options)
     config = configure(**{k: v for k, v in flags.items() if k not in option_types(Cluster)})
     from metafun_jax.data import sharding
-    from metafun_jax.runs.directory import with_first_defaults
     from metafun_jax.training.loop import train
 
     select(Cluster, options).join()
-    train(with_first_defaults(config), **own_code.imported(options))
+    train(config, **own_code.imported(options))
     if sharding.is_writer():
         needed = {"workdir": options["workdir"]} | own_code.named(options)
         say("Next: metafun eval " + shlex.join(f"--{k}={v}" for k, v in needed.items()))

@@ -101,6 +101,11 @@ class RegressorConfig(MetaFunConfig):
     linear_trend: bool = option(
         True, "Learn one linear trend for all tasks, and adapt to the rest."
     )
+    learn_prior: bool = option(
+        False,
+        "Answer an empty context with a small network of its own. A process needs none.",
+        needs={"start": ("trend",)},
+    )
     input_decay: float = option(
         10.0,
         "Weight decay of the residual networks' weights on x, against overfitting to few tasks.",

@@ -32,6 +32,7 @@ PRESETS: dict[str, dict[Task, dict[str, Any]]] = {
             **_PAPER,
             "batch_size": 16,
             "start": "trend",
+            "learn_prior": False,
             "unfamiliar": "ignore",
             "decoder": "conditioned",
             "damping": False,

@@ -43,6 +43,7 @@ class Source:
 _SINUSOID = {
     "shots": "1:12",
     "queries": 16,
+    "learn_prior": True,
     "empty_contexts": 0.05,
     "steps": 12_000,
     "eval_every": 1000,
@@ -95,7 +96,7 @@ _OMNIGLOT = _IMAGES | {
 SAMPLED = {"frequencies": "natural", "ways": 10_000, "shots": "2:128", "queries": 64}
 
 # When a table's outputs are regressed on its rows in any order, and not forecast.
-UNORDERED = {"start": "process", "loss": "student_t", "steps": 4000, "eval_every": 200}
+UNORDERED = {"start": "process", "loss": "student_t", "num_iters": 4}
 
 # The first that fits `--data` reads it, and a name comes before any path.
 SOURCES = (

@@ -20,7 +20,7 @@ from metafun_jax.errors import MetaFunError
 from metafun_jax.evaluation.scoring import Scorer, Scores, score_baselines
 from metafun_jax.evaluation.summary import paired_difference, summarise
 from metafun_jax.runs import checkpoints, seen
-from metafun_jax.runs.build import ModelFactory
+from metafun_jax.runs.build import ModelFactory, starting_process, unfamiliar_policy
 from metafun_jax.runs.directory import Record
 from metafun_jax.runs.trained import TrainedRun
 
@@ -53,8 +53,11 @@ class Evaluation:
             raise MetaFunError(f"the {options.split} split has only {ways} classes; lower --ways")
 
     def scorer(self, *, history: bool = False) -> Scorer:
+        # Generated episodes are like those of training, so checking them would only take time.
+        source = self.run.record.config.data.source
+        checks = source.kind != "generated" and unfamiliar_policy(self.run.record) == "adapt"
         return Scorer(
-            self.run.structure,
+            self.run.guarded if checks else self.run.structure,
             self.sampler,
             self.options.split,
             self.options.episodes,
@@ -63,9 +66,12 @@ class Evaluation:
         )
 
     def baselines(self) -> dict[str, Scores]:
-        return score_baselines(
-            self.dataset, self.sampler, self.options.split, self.options.episodes
-        )
+        episodes = self.sampler, self.options.split, self.options.episodes
+        scores, record = score_baselines(self.dataset, *episodes), self.run.record
+        if getattr(record.config.model, "start", "") == "process" and not record.custom_model:
+            structure = self.run.structure.changed(starting_process)
+            scores["process"] = self.scores(Scorer(structure, *episodes))
+        return scores
 
     def scores(self, scorer: Scorer, weights: Mapping[str, np.ndarray] | None = None) -> Scores:
         scores = scorer(sharding.put(weights or self.run.weights, sharding.replicated()))

@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from metafun_jax.layers.mlp import MLP, dense, dropout
 from metafun_jax.layers.representation import Representation
@@ -18,6 +19,8 @@ Decoder = Callable[[Representation, Key], Raw]
 
 _MIN_STD = 1e-10
 
+_BUMPS = np.linspace(-2, 2, 16, dtype=np.float32)  # Their centres, in standardised units.
+
 
 class ResidualDecoder(nnx.Module):
     """A `ResidualNetwork` of r, x and the pooling's density features."""
@@ -27,6 +30,21 @@ class ResidualDecoder(nnx.Module):
 
     def __call__(self, representation: Representation, key: Key) -> Raw:
         return self.network(representation.value(), representation.x, representation.density)
+
+
+class PriorHead(nnx.Module):
+    """What to add to a decoder's output if the context is empty: a sum of bumps along each input.
+
+    r is then the same everywhere, and a decoder that `input_decay` holds back can hardly see x.
+    """
+
+    def __init__(self, x_dim: int, raw_dim: int):
+        self.heights = nnx.Param(jnp.zeros((x_dim * len(_BUMPS), raw_dim)))
+
+    def __call__(self, x: Float[Array, "points inputs"], mask: Bool[Array, " context"]) -> Raw:
+        bumps = jnp.exp(-jnp.minimum(((x[..., None] - _BUMPS[None, None]) / 0.4) ** 2, 30))
+        heights = jnp.where(mask.any(), 0, self.heights[...])
+        return bumps.reshape(x.shape[0], len(heights)) @ heights
 
 
 class ConditionedDecoder(nnx.Module):

@@ -10,8 +10,9 @@ from metafun_jax.core import Context, Distribution, Gaussian, masked_mean
 from metafun_jax.core.episode import Episode
 from metafun_jax.core.likelihoods import StudentT
 from metafun_jax.core.unfamiliar import Fallback, judge, without_copies
-from metafun_jax.layers.process import Process, known_outputs
+from metafun_jax.layers.process import known_outputs
 from metafun_jax.models.base import Model
+from metafun_jax.models.process import process_of
 from metafun_jax.models.wrappers import Wrapper
 from metafun_jax.knobs import k
 
@@ -44,7 +45,7 @@ class Guarded(Wrapper):
     def adapt_task(
         self, context: Context, num_iters: int, history: bool, key: PRNGKeyArray | None
     ) -> tuple[GuardMemory, PyTree]:
-        given, x, process = context, context.x, self._process()
+        given, x, process = context, context.x, process_of(self.inner)
         if not self.keeps_copies:
             distinct = without_copies(jnp.concatenate([x, context.y], -1), context.mask)
             context = context._replace(mask=distinct)
@@ -72,7 +73,7 @@ class Guarded(Wrapper):
         prediction = self.inner.predict_task(memory.inner, adapted, x, key)
         if self.only_watches:
             return prediction
-        process = self._process()
+        process = process_of(self.inner)
         predict = jax.vmap(Fallback.predict, (0, 0, None), out_axes=1)
         fallback = StudentT.of_scale(*predict(memory.fallback, process and process(x), x))
         other = fallback if isinstance(prediction, StudentT) else Gaussian(*fallback)
@@ -81,8 +82,11 @@ class Guarded(Wrapper):
     def losses(self, episodes: Episode, key: PRNGKeyArray | None) -> Float[Array, "*batch"]:
         return self.inner.losses(episodes, key)
 
-    def _process(self) -> Process | None:
-        return getattr(self.inner, "process", None)
+
+def familiar(memory: PyTree) -> Bool[Array, "*batch"]:
+    """The verdict on each task, from the memory of a model with a guard anywhere inside."""
+    parts = jax.tree.leaves(memory, is_leaf=lambda part: isinstance(part, GuardMemory))
+    return next(part.familiar for part in parts if isinstance(part, GuardMemory))
 
 
 def _misfit(prediction: Distribution, context: Context) -> Float[Array, " outputs"]:

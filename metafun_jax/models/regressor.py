@@ -128,6 +128,7 @@ class MetaFunRegressor(MetaFun):
         self.start = process and ProcessStart(process, y_dim, repr_dim, rngs=rngs)
         has_slopes = config.linear_trend and not process
         self.slopes = nnx.Param(jnp.zeros((x_dim, y_dim))) if has_slopes else None
+        self.prior = decoders.PriorHead(x_dim, raw_dim) if config.learn_prior else None
         set_dtypes(self, dtype, param_dtype)
 
     @property
@@ -161,7 +162,8 @@ class MetaFunRegressor(MetaFun):
         started = memory.started
         guess = self.start.at_targets(started, x) if self.start and started else self._trend(x)
         r = self.encoder.representation(memory.encoder, adapted, guess.x, encoder_key, guess.r)
-        return self._decode(r, guess, decoder_key)
+        prior = self.prior(x, memory.encoder.mask) if self.prior else 0.0
+        return self._decode(r, guess, decoder_key, prior)
 
     def losses(self, episodes: Episode, key: PRNGKeyArray | None) -> Float[Array, "*batch"]:
         if not self.start:
@@ -178,10 +180,13 @@ class MetaFunRegressor(MetaFun):
         slopes = self.slopes
         return Guess(x, 0.0 if slopes is None else jnp.dot(x, slopes[...], precision="highest"))
 
-    def _decode(self, r: Representation, guess: Guess, key: PRNGKeyArray | None) -> Distribution:
+    def _decode(
+        self, r: Representation, guess: Guess, key: PRNGKeyArray | None, prior: Array | float = 0.0
+    ) -> Distribution:
         raw, outputs = at_least_float32(self.decoder(r, key)), self.output_width
         if raw.shape[1:] != (wanted := self.likelihood.num_raw * outputs,):
             raise MetaFunError(f"the decoder gave {raw.shape}, and not (points, {wanted})")
+        raw += prior
         if guess.scale is not None:
             standard = self.likelihood.from_raw(raw, self.config.min_std)
             return standard.rescaled(guess.mean, guess.scale)

@@ -1,6 +1,7 @@
 """A model as a structure and a flat dictionary of arrays, which is cheap to pass to `jax.jit`."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Callable, Mapping
 
 import jax
 from flax import nnx
@@ -15,6 +16,7 @@ class Structure:
     """All of a model but its arrays. Call it with weights to get the model."""
 
     def __init__(self, model: Model):
+        self._change: Callable[[Model], Model] = lambda model: model
         self._graph, state = nnx.split(model)
         self._tree = jax.tree.structure(state)
         self.shapes = {
@@ -25,9 +27,14 @@ class Structure:
         self.decays = own_decays(model)
 
     def __call__(self, weights: Mapping[str, ArrayLike | jax.ShapeDtypeStruct]) -> Model:
-        return nnx.merge(
-            self._graph, jax.tree.unflatten(self._tree, [weights[name] for name in self.shapes])
-        )
+        state = jax.tree.unflatten(self._tree, [weights[name] for name in self.shapes])
+        return self._change(nnx.merge(self._graph, state))
+
+    def changed(self, change: Callable[[Model], Model]) -> "Structure":
+        """The structure that takes the same weights, and gives `change(model)`."""
+        other = copy.copy(self)
+        other._change = change
+        return other
 
 
 def weights_of(model: Model) -> Variables:

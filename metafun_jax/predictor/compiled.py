@@ -10,16 +10,23 @@ import jax
 import numpy as np
 from jaxtyping import Array, PyTree
 
+from metafun_jax.console import warn
 from metafun_jax.core import Context, Prediction
 from metafun_jax.errors import MetaFunError
 from metafun_jax.layers import State
+from metafun_jax.models.guard import familiar
 from metafun_jax.models.structure import Variables
 from metafun_jax.predictor.inputs import bucket, padded
+from metafun_jax.runs.build import unfamiliar_policy
 from metafun_jax.runs.trained import TrainedRun
 
 MAX_ITERS = 100_000
 _BATCH_POINTS = 8192  # The most context points or targets in one call, times any classes.
 _LARGEST_BLOCK = 1024
+UNFAMILIAR = (
+    "a task is unlike those of training, in its level, units or noise or by a wild value, so its "
+    "predictions are unreliable; train a new run, which adapts to such tasks"
+)
 
 
 class CompiledModel:
@@ -28,6 +35,7 @@ class CompiledModel:
     def __init__(self, run: TrainedRun):
         self.config, self.spec, self.step = run.record.config, run.record.spec, run.step
         self._structure = structure = run.guarded
+        self.unfamiliar = unfamiliar_policy(run.record)
         self.weights = jax.device_put(run.weights)
         self.likelihood = structure(self.weights).likelihood
 
@@ -39,6 +47,10 @@ class CompiledModel:
 
         self.compiled_adapt = jax.jit(adapt, static_argnums=2)
         self.compiled_predict = jax.jit(predict)
+
+    def any_unfamiliar(self, state: State) -> bool:
+        """Whether there is a task to warn of, as the model will not adapt to it."""
+        return self.unfamiliar == "warn" and not np.all(familiar(state.memory))
 
 
 def checked_iters(num_iters: int | None) -> int | None:
@@ -60,7 +72,7 @@ def predict_tasks(
 
     Tasks of like size share a batch and a compilation.
     """
-    alike = collections.defaultdict(list)
+    alike, warned = collections.defaultdict(list), False
     for task, context in enumerate(contexts):
         ways = 1 if context.class_mask is None else len(context.class_mask)
         alike[context.mask.shape, ways].append(task)
@@ -72,6 +84,8 @@ def predict_tasks(
         for batch in chunks(tasks, size):
             context = _stack([contexts[task] for task in batch], size)
             state = jax.device_get(model.compiled_adapt(model.weights, context, num_iters))
+            if not warned and (warned := model.any_unfamiliar(state)):
+                warn("context", [UNFAMILIAR])
             # A task with many targets takes several places, so the others need not be padded to it.
             blocks = [
                 (place, rows)

@@ -9,10 +9,11 @@ import jax
 import numpy as np
 
 from metafun_jax.config.training import Checkpoint
+from metafun_jax.console import warn
 from metafun_jax.layers import State
 from metafun_jax.models import Model
 from metafun_jax.models.wrappers import Scaled
-from metafun_jax.predictor.compiled import CompiledModel, checked_iters, chunks, joined
+from metafun_jax.predictor.compiled import UNFAMILIAR, CompiledModel, checked_iters, chunks, joined
 from metafun_jax.predictor.inputs import Classes, Reader, bucket, padded, read_context
 from metafun_jax.predictor.results import ClassPrediction, RegressionPrediction
 from metafun_jax.runs.build import ModelFactory
@@ -72,6 +73,8 @@ class Predictor(CompiledModel):
         """
         context, reader, classes = read_context(self.spec, self.likelihood, x_context, y_context)
         state = self.compiled_adapt(self.weights, context, checked_iters(num_iters))
+        if self.any_unfamiliar(state):
+            warn("y_context", [UNFAMILIAR])
         return Adapted(self, state, reader, classes)
 
     def predict(

@@ -147,7 +147,7 @@ def _regress(
         if likelihood and not (possible := supported(likelihood, values)).all():
             problem = f"is a value that the {likelihood.__name__} likelihood does not support"
             known.table.refuse(column.name, ~possible, problem)
-        if not layout.forecast:
+        if not layout.forecast and model.unfamiliar != "adapt":
             column.note_far(values, known.notes)
     if layout.forecast:
         _keep_latest(layout.forecast, known, asked)

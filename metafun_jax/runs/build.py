@@ -7,6 +7,7 @@ from typing import Any
 from flax import nnx
 
 from metafun_jax.config import Config, Task
+from metafun_jax.config.metafun import Unfamiliar
 from metafun_jax.config.models import MODELS
 from metafun_jax.config.resolve import idle_options
 from metafun_jax.data.dataset import Spec
@@ -17,6 +18,7 @@ from metafun_jax.models.base import Model
 from metafun_jax.models.forecaster import Forecaster
 from metafun_jax.models.frequencies import WithFrequencies
 from metafun_jax.models.guard import Guarded
+from metafun_jax.models.process import ProcessRegressor, process_of
 from metafun_jax.models.profiled import Profiled
 from metafun_jax.models.wrappers import WithBackbone
 from metafun_jax.runs.directory import Record
@@ -33,22 +35,41 @@ def build_model(config: Config, spec: Spec, factory: ModelFactory | None = None)
         return Forecaster(model, forecast.feature, forecast.window, forecast.y_change)
     if spec.shared_classes is not None:
         return WithFrequencies(model, spec.x_dim, list(spec.shared_classes.values()))
-    if spec.profile and not factory and getattr(model, "process", None):
+    if spec.profile and not factory and process_of(model):
         return Profiled(model, *Profile.from_json(spec.profile)[:3])
     return model
 
 
+def unfamiliar_policy(record: Record) -> Unfamiliar:
+    """The run's `--unfamiliar`, where that has an effect."""
+    config = record.config
+    if record.custom_model or Forecast.of(record.spec) or "unfamiliar" in idle_options(config):
+        return "ignore"
+    return getattr(config.model, "unfamiliar", "ignore")
+
+
 def guarded(model: Model, record: Record) -> Model:
-    """The model as it is used, which checks each context if the run asks for that."""
-    config, spec = record.config, record.spec
-    mode = getattr(config.model, "unfamiliar", "ignore")
-    idle = "unfamiliar" in idle_options(config)
-    if mode == "ignore" or idle or record.custom_model or Forecast.of(spec):
+    if (policy := unfamiliar_policy(record)) == "ignore":
         return model
-    copies = spec.profile["repeats"] if spec.profile else config.data.source.kind != "generated"
+    profile, generated = record.spec.profile, record.config.data.source.kind == "generated"
+    keeps_copies = profile["repeats"] if profile else not generated
+    return _within_units(model, lambda inner: Guarded(inner, keeps_copies, policy == "warn"))
+
+
+def starting_process(model: Model) -> Model:
+    """The process that a regressor starts from, alone."""
+
+    def alone(inner: Any) -> Model:
+        widths = inner.input_width, inner.output_width
+        return ProcessRegressor(*widths, process=inner.process, rngs=nnx.Rngs(0))
+
+    return _within_units(model, alone)
+
+
+def _within_units(model: Model, change: Callable[[Model], Model]) -> Model:
     if not isinstance(model, Profiled):
-        return Guarded(model, copies, only_watches=mode == "warn")
-    model.inner = guarded(model.inner, record)  # The guard works in the warped units.
+        return change(model)
+    model.wrap(change(model.inner))
     return model
 
 

@@ -25,8 +25,10 @@ LEARNING_CURVE = "learning_curve.png"
 FIT = "fit.png"
 
 # These may differ when a run resumes.
-_FREE_OPTIONS = {"steps", "checkpoint_every", "eval_every", "patience", "remat", *JOB_OPTIONS}
+_FREE_OPTIONS = {"steps", "checkpoint_every", "eval_every", "patience", *JOB_OPTIONS}
+_FREE_OPTIONS |= {"remat", "unfamiliar"}
 _PATHS = {"data", "init_from"}  # These may move. The data is known by its fingerprint instead.
+_OF_THE_WEIGHTS = {"start", "learn_prior", "loss", "num_iters"}  # --init_from keeps such defaults.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,9 +108,15 @@ def existing_record(workdir: Path) -> Record | None:
 
 
 def with_first_defaults(config: Config) -> Config:
-    """`config`, with the defaults that the run in its workdir began with, where they changed."""
-    record = existing_record(config.workdir)
-    if record is None or not (kept := _outdated(record.config, config)):
+    """`config`, with the defaults that its run, or else its weights, began with."""
+    if record := existing_record(config.workdir):
+        kept = _outdated(record.config, config)
+    elif source := config.training.init_from:
+        outdated = _outdated(Record.read(source).config, config)
+        kept = {name: outdated[name] for name in outdated if name in _OF_THE_WEIGHTS}
+    else:
+        return config
+    if not kept:
         return config
     flags = " ".join(f"--{name}={as_text(value)}" for name, value in kept.items())
     say(f"The run keeps the defaults that it began with: {flags}")

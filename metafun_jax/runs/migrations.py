@@ -15,13 +15,17 @@ ADDED_OPTIONS = {
     "profile": False,
     "empty_contexts": 0.0,
     "start": "trend",
+    "learn_prior": False,
     "unfamiliar": "warn",
 }
+_FORMER_DEFAULTS = {"loss": "gaussian", "num_iters": 6}  # Those of 0.1.0.
 
 
 def migrate(stored: dict[str, Any]) -> None:
     """Changes what was read from config.json, in place."""
-    stored.setdefault("defaulted", [])  # It is not known, so every value counts as chosen.
+    # If it is not known, a value counts as chosen, unless it is a default that has since changed.
+    former = [name for name, old in _FORMER_DEFAULTS.items() if stored["options"].get(name) == old]
+    stored.setdefault("defaulted", former)
     # Nobody chose an option that did not exist, so the run's own command still resumes it.
     stored["defaulted"] += [name for name in ADDED_OPTIONS if name not in stored["options"]]
     stored["options"] = ADDED_OPTIONS | stored["options"]

@@ -3,7 +3,6 @@
 import dataclasses
 import os
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import numpy as np
@@ -12,7 +11,6 @@ from flax import nnx
 from metafun_jax.config.training import Checkpoint
 from metafun_jax.console import some
 from metafun_jax.errors import MetaFunError
-from metafun_jax.models.base import Model
 from metafun_jax.models.structure import Structure
 from metafun_jax.runs import checkpoints
 from metafun_jax.runs.build import ModelFactory, build_model, guarded
@@ -49,9 +47,10 @@ class TrainedRun:
         step = {"best": progress.best_step, "latest": progress.step, "initial": 0}[checkpoint]
         return cls(record, structure, weights, step, progress)
 
-    def guarded(self, weights: Mapping[str, Any]) -> Model:
-        """The model with these weights, and with any check of its contexts."""
-        return guarded(self.structure(weights), self.record)
+    @property
+    def guarded(self) -> Structure:
+        """The model as it predicts for users, with any check of each context."""
+        return self.structure.changed(lambda model: guarded(model, self.record))
 
 
 def read_weights(record: Record, checkpoint: Checkpoint) -> tuple[Arrays, Progress]:

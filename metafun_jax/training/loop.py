@@ -23,6 +23,7 @@ from metafun_jax.evaluation.summary import in_user_units, main_metric, merit
 from metafun_jax.runs import checkpoints
 from metafun_jax.runs.build import ModelFactory
 from metafun_jax.runs.checkpoints import Progress
+from metafun_jax.runs.directory import with_first_defaults
 from metafun_jax.runs.lock import locked
 from metafun_jax.runs.trained import check_weights, structure_of
 from metafun_jax.training import messages
@@ -65,7 +66,7 @@ def train(
         if jax.distributed.is_initialized():
             stop = stack.enter_context(stop_requests(stop))
         check_lock = stack.enter_context(locked(config.workdir)) if sharding.is_writer() else None
-        trainer = Trainer(config, model_factory, episode_fn, callback)
+        trainer = Trainer(with_first_defaults(config), model_factory, episode_fn, callback)
         with stop_requests(stop) as requested, trainer.reporter, trainer.saver, trainer.meter:
             trainer.run(lambda: requested.is_set() or deadline.is_set(), check_lock)
         return trainer.progress

@@ -87,7 +87,10 @@ def starting_weights(
         check_weights(structure, weights, f"the weights of --init_from={source}")
         return weights
     # One compiled program is faster than initialising array by array.
-    weights = jax.jit(lambda: weights_of(build_model(record.config, record.spec, factory)))()
+    weights = jax.jit(
+        lambda: weights_of(build_model(record.config, record.spec, factory)),
+        compiler_options={"xla_backend_optimization_level": 0},  # It runs only once.
+    )()
     model = structure(weights)
     if dataset.rows and record.spec.task == "classification" and dataset.rows.x.ndim == 2:
         rows = dataset.rows.training()
