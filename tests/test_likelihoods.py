@@ -138,6 +138,7 @@ def test_counts_are_learned_and_scored_as_they_are(counts):
     scores = metafun_jax.evaluate(counts, data=sales(), episodes=100, shots=10)
     assert -4 < scores["log_likelihood"] < -1.5 and 0.85 < scores["coverage_90"] <= 1
     assert scores["baselines"]["context_mean"]["rmse"] < 12
+    assert "log_likelihood" not in scores["baselines"]["mixed_model"]
     other = sales().assign(shop=lambda table: table.shop + 100, sold=0.5)
     with pytest.raises(MetaFunError, match=r"column 'sold' holds 0\.5"):
         metafun_jax.evaluate(counts, data=other, split="all")

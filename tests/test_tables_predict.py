@@ -185,6 +185,7 @@ def test_eval_on_other_data_counts_tasks_and_shows_baselines(forecaster, cli, tm
     result = json.loads(cli("eval", f"--workdir={forecaster.config.workdir}", *flags)[1])
     assert result["tasks"] == 9
     assert result["rmse"] < 0.7 * result["baselines"]["last_value"]["rmse"]
+    assert {"log_likelihood", "coverage_90"} < result["baselines"]["mixed_model"].keys()
 
 
 def test_a_forecast_holds_at_any_time_and_level(forecaster, capsys):

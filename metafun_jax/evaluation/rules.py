@@ -13,6 +13,7 @@ from metafun_jax.core.episode import Episode
 from metafun_jax.core.latest import last_point
 from metafun_jax.data.dataset import Dataset
 from metafun_jax.data.tables.forecast import Forecast
+from metafun_jax.evaluation.mixed_model import MixedModelRule
 
 Rule = Callable[[Episode], Prediction]
 
@@ -34,7 +35,9 @@ def rules_for(dataset: Dataset, example: Episode) -> dict[str, Rule]:
     if spec.task == "classification":
         rules = for_classes(x, unit=spec.x_scaling is None)
         return rules if spec.shared_classes is None else {"base_rate": base_rate, **rules}
-    rules = for_regression(x, spec.scaled_outputs(y), group)
+    y = spec.scaled_outputs(y)
+    rules = for_regression(x, y, group)
+    rules["mixed_model"] = MixedModelRule(x, y, group, density=not spec.raw_likelihood)
     forecast = Forecast.of(spec)
     return rules | for_forecasts(forecast.feature) if forecast else rules
 
