@@ -96,7 +96,7 @@ _OMNIGLOT = _IMAGES | {
 SAMPLED = {"frequencies": "natural", "ways": 10_000, "shots": "2:128", "queries": 64}
 
 # When a table's outputs are regressed on its rows in any order, and not forecast.
-UNORDERED = {"start": "process", "loss": "student_t", "num_iters": 4}
+UNORDERED = {"start": "process", "loss": "student_t", "num_iters": 4, "eval_every": 200}
 
 # The first that fits `--data` reads it, and a name comes before any path.
 SOURCES = (

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Any, ClassVar, NamedTuple, Self, dataclass_transform
 
@@ -49,6 +50,12 @@ class Distribution(abc.ABC):
         """
         mean, spread = jnp.split(raw, 2, axis=-1)
         return cls(mean, min_std + (1 - min_std) * jax.nn.softplus(spread))
+
+    @classmethod
+    def standard_raw(cls, df: Outputs) -> Float[Array, "*points raw"]:
+        """The `raw` that comes nearest to a standard Student's t with `df` degrees of freedom."""
+        blocks = [0, math.log(math.e - 1), *[0] * cls.num_raw][: cls.num_raw]
+        return jnp.concatenate([jnp.full_like(df, value) for value in blocks], -1)
 
     @staticmethod
     def link(y: Outputs) -> Outputs:

@@ -4,7 +4,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.special import ndtri
+from jax.scipy.special import logit, ndtri
 from jaxtyping import Array, ArrayLike, Float
 
 from metafun_jax.core import special
@@ -63,6 +63,11 @@ class StudentT(Distribution):
         scale = min_std + (1 - min_std) * jax.nn.softplus(spread)
         df = 1 / (0.001 + 0.479 * jax.nn.sigmoid(tails))
         return cls.of_scale(mean, scale, df)
+
+    @classmethod
+    def standard_raw(cls, df: Outputs) -> Float[Array, "*points raw"]:
+        tails = logit((1 / jnp.clip(df, 2.1, 500) - 0.001) / 0.479)
+        return jnp.concatenate([Gaussian.standard_raw(df), tails], -1)
 
     @classmethod
     def of_scale(cls, mean: Outputs, scale: Outputs, df: Outputs) -> Self:

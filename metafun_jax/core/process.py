@@ -16,9 +16,11 @@ from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import gammaln
 from jaxtyping import Array, Bool, Float
 
+from metafun_jax.knobs import k
+from metafun_jax.core.context import masked_mean
 from metafun_jax.core.pooling import squared_distances
 
-_JITTER = 2e-6  # Of a point's variance. With less noise, float32 cannot factor the kernel.
+_ROUNDING = k("round", 1.2e-7)  # Of float32.
 _FARTHEST = 30.0  # Distances are capped, as denormal kernel values are slow.
 
 
@@ -46,10 +48,9 @@ class Prior(NamedTuple):
         linear = jnp.matmul(self.features, other.features.T, precision="highest")
         return jnp.where(mask[None], linear + matern, 0)
 
-    def variances(self) -> tuple[Float[Array, " points"], Float[Array, " points"]]:
-        """Those of the function and of the noise."""
-        signal = jnp.sum(self.features**2, -1) + self.amplitude**2
-        return signal, self.noise + _JITTER * signal
+    def variance(self) -> Float[Array, " points"]:
+        """That of the function, without the noise."""
+        return jnp.sum(self.features**2, -1) + self.amplitude**2
 
 
 class Estimate(NamedTuple):
@@ -75,8 +76,8 @@ class Posterior(NamedTuple):
         """At the points of `prior`."""
         kernel = prior.kernel(self.prior, self.mask)
         reach = jnp.matmul(kernel, self.inverse_root.T, precision="highest")
-        signal, noise = prior.variances()
-        variance = jnp.maximum(signal - jnp.sum(reach**2, -1), 0) + noise
+        signal = prior.variance()
+        variance = jnp.maximum(signal - jnp.sum(reach**2, -1), 0) + _ROUNDING * signal + prior.noise
         mean = prior.mean + jnp.sum(reach * self.whitened[None], -1)
         return Estimate(mean, self.scale * jnp.sqrt(variance), jnp.full_like(mean, self.df))
 
@@ -92,7 +93,8 @@ def condition(
 ) -> Posterior:
     """The process, with `df` degrees of freedom, once it has seen `y` where `mask` is true."""
     kernel = jnp.where(mask[:, None], prior.kernel(prior, mask), 0)
-    root = jnp.linalg.cholesky(kernel + jnp.diag(jnp.where(mask, prior.variances()[1], 1)))
+    noise = prior.noise + _jitter(prior, mask)
+    root = jnp.linalg.cholesky(kernel + jnp.diag(jnp.where(mask, noise, 1)))
     whitened = solve_triangular(root, jnp.where(mask, y - prior.mean, 0), lower=True)
     misfit, count = jnp.sum(whitened**2), mask.sum()
     evidence = gammaln((df + count) / 2) - gammaln(df / 2) - count / 2 * jnp.log(df * math.pi)
@@ -100,3 +102,10 @@ def condition(
     inverse_root = solve_triangular(root, jnp.eye(len(mask), dtype=root.dtype), lower=True)
     scale = jnp.sqrt((df + misfit) / (df + count))
     return Posterior(prior, mask, inverse_root, whitened, scale, df + count, evidence)
+
+
+def _jitter(prior: Prior, mask: Bool[Array, " points"]) -> Float[Array, " points"]:
+    """Enough extra noise to outweigh the kernel's rounding errors, so that it can be factored."""
+    offsets = prior.position - masked_mean(prior.position, mask)[None]
+    size = prior.variance() + 3 * prior.amplitude**2 * jnp.sum(offsets**2, -1)
+    return _ROUNDING * (4 + 0.75 * mask.sum()) * size

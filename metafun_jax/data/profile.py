@@ -27,12 +27,14 @@ class Profile(NamedTuple):
       x_warp: for skewed inputs, if there are any.
       y_warp: the same for the outputs.
       blur: for each input, the std of the noise that it gets in training, once for a whole task.
+      tasks: how many training has.
       repeats: whether tasks often hold equal rows, which are then no copies.
     """
 
     x_warp: Warp | None
     y_warp: Warp | None
     blur: Float[np.ndarray, " inputs"]
+    tasks: int
     repeats: bool
 
     @classmethod
@@ -61,7 +63,7 @@ class Profile(NamedTuple):
         rows = np.nan_to_num(np.column_stack([task, x, y]))
         distinct = len(set(map(bytes, rows)))
         x_warp, y_warp = _warp(x, x_zero, x_width), _warp(y, y_zero, y_width)
-        return cls(x_warp, y_warp, _blur(warped, task, tasks), distinct < 0.99 * len(rows))
+        return cls(x_warp, y_warp, _blur(warped, task, tasks), tasks, distinct < 0.99 * len(rows))
 
     def to_json(self) -> dict[str, Any]:
         return {name: np.array(value).tolist() for name, value in self._asdict().items()}
@@ -69,7 +71,7 @@ class Profile(NamedTuple):
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Profile":
         x, y = (stored[name] and Warp(*np.array(stored[name])) for name in ("x_warp", "y_warp"))
-        return cls(x, y, np.array(stored["blur"]), stored["repeats"])
+        return cls(x, y, np.array(stored["blur"]), stored["tasks"], stored["repeats"])
 
 
 def _input_width(values: Float[np.ndarray, " rows"]) -> float:

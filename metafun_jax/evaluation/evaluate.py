@@ -20,7 +20,7 @@ from metafun_jax.errors import MetaFunError
 from metafun_jax.evaluation.scoring import Scorer, Scores, score_baselines
 from metafun_jax.evaluation.summary import paired_difference, summarise
 from metafun_jax.runs import checkpoints, seen
-from metafun_jax.runs.build import ModelFactory, starting_process, unfamiliar_policy
+from metafun_jax.runs.build import ModelFactory, unfamiliar_policy
 from metafun_jax.runs.directory import Record
 from metafun_jax.runs.trained import TrainedRun
 
@@ -66,12 +66,9 @@ class Evaluation:
         )
 
     def baselines(self) -> dict[str, Scores]:
-        episodes = self.sampler, self.options.split, self.options.episodes
-        scores, record = score_baselines(self.dataset, *episodes), self.run.record
-        if getattr(record.config.model, "start", "") == "process" and not record.custom_model:
-            structure = self.run.structure.changed(starting_process)
-            scores["process"] = self.scores(Scorer(structure, *episodes))
-        return scores
+        return score_baselines(
+            self.dataset, self.sampler, self.options.split, self.options.episodes
+        )
 
     def scores(self, scorer: Scorer, weights: Mapping[str, np.ndarray] | None = None) -> Scores:
         scores = scorer(sharding.put(weights or self.run.weights, sharding.replicated()))
@@ -114,6 +111,9 @@ def evaluate(
         restored = checkpoints.restore(run.record.config.workdir, ["initial"])
         if restored and "initial" in restored[0]:  # A damaged run may have lost them.
             others["starting_rule"] = evaluation.scores(scorer, restored[0]["initial"])
+    if dials := run.structure.dials:
+        uncorrected = run.weights | {name: np.zeros((), np.float32) for name in dials}
+        others["process"] = evaluation.scores(scorer, uncorrected)
 
     spec, trained_iters = run.record.spec, run.structure(run.weights).num_iters
     return {

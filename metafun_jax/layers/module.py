@@ -19,6 +19,10 @@ def set_dtypes(module: nnx.Module, dtype: DTypeLike | None, param_dtype: DTypeLi
             node.set_value(node[...].astype(param_dtype))
 
 
+class Dial(nnx.Variable):
+    """A number that training leaves alone, and that validation may set to one of its `others`."""
+
+
 class Composite(nnx.Module):
     """A module whose methods take and return more than arrays.
 

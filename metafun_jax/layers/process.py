@@ -48,22 +48,24 @@ class Process(Composite):
         self.trend = nnx.Param(jnp.zeros((y_dim, x_dim))) if linear_trend else None
         self.intercept = nnx.Param(jnp.zeros(y_dim))
         self.relevance, self.slopes = (nnx.Param(jnp.zeros((y_dim, x_dim))) for _ in range(2))
+        self.gates = nnx.Param(jnp.zeros(x_dim))  # They let the mean shut an input out altogether.
         self.scales = nnx.Param(jnp.zeros((6, y_dim)))
         first = rngs.params.normal((x_dim, _WIDTH)) / math.sqrt(x_dim)
         self.first = nnx.Param(first, decay=k("pdec", 1.0))
         self.bias = nnx.Param(rngs.params.uniform((_WIDTH,), minval=-1, maxval=1))
         self.hidden = nnx.Linear(_WIDTH, _WIDTH, rngs=rngs)
-        self.last = nnx.Param(0.01 * rngs.params.normal((y_dim, _WIDTH, 2 + _BASIS)))
+        self.last = nnx.Param(0.01 * rngs.params.normal((y_dim, _WIDTH, 2 + _BASIS)), decay=k("hdec", 5.))
 
     def __call__(self, x: Float[Array, "points inputs"]) -> Prior:
         """The prior at `x`. Its arrays begin with the axes (outputs, points)."""
-        hidden = jax.nn.silu(x @ self.first[...] + self.bias[...][None])
+        gated = jax.nn.sigmoid(2 + _SCALE_SPEED * self.gates[...])[None] * x
+        hidden = jax.nn.silu(gated @ self.first[...] + self.bias[...][None])
         hidden += jax.nn.silu(self.hidden(hidden))
         learned = jnp.einsum("ph,ohf->opf", hidden, self.last[...])
         level, slope, reach, amplitude, noise, _ = _positive(self.scales)[..., None, None]
         mean = _TREND_SPEED * self.intercept[...][:, None] + learned[..., 0]
         if self.trend is not None:
-            mean += _TREND_SPEED * jnp.matmul(self.trend[...], x.T, precision="highest")
+            mean += _TREND_SPEED * jnp.matmul(self.trend[...], gated.T, precision="highest")
         x, ones = x[None] / math.sqrt(x.shape[-1]), jnp.ones_like(learned[..., :1])
         slopes = 0.2 * slope * _positive(self.slopes)[:, None]
         return Prior(
@@ -71,7 +73,7 @@ class Process(Composite):
             features=jnp.concatenate([0.5 * level * ones, slopes * x, learned[..., 2:]], -1),
             position=reach * _positive(self.relevance)[:, None] * x,
             amplitude=(0.3 * amplitude * ones)[..., 0],
-            noise=(0.4 * noise[..., 0] * jnp.exp(learned[..., 1])) ** 2 + self.min_std**2,
+            noise=(0.4 * noise[..., 0] * jnp.exp(learned[..., 1])) ** 2 + (self.min_std / k("floor", 10.))**2,
         )
 
     def df(self) -> Float[Array, " outputs"]:

@@ -9,7 +9,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from metafun_jax.core import Context, zero_padding
 from metafun_jax.core.committee import Committee
-from metafun_jax.layers.module import Composite
+from metafun_jax.core.process import Estimate
+from metafun_jax.layers.module import Composite, Dial
 from metafun_jax.layers.process import Process
 from metafun_jax.knobs import k
 
@@ -23,12 +24,14 @@ class Guess(NamedTuple):
       x: the points, as the encoder and the decoder see them.
       mean: the starting prediction.
       scale: its scale, or None for 1.
+      df: its degrees of freedom, if it has a scale.
       r: what is added to r0, if anything.
     """
 
     x: Float[Array, "points inputs"]
     mean: Float[Array, "points outputs"] | float
     scale: Float[Array, "points outputs"] | None = None
+    df: Float[Array, "points outputs"] | None = None
     r: Float[Array, "points channels"] | None = None
 
 
@@ -48,6 +51,8 @@ class ProcessStart(Composite):
     def __init__(self, process: Process, y_dim: int, repr_dim: int, *, rngs: nnx.Rngs):
         self.process = process
         self.describe = nnx.Linear(3 * y_dim, repr_dim, use_bias=False, rngs=rngs)
+        # The share of the network's correction to use. On little data the network soon overfits.
+        self.correction = Dial(jnp.ones(()), others=(0.5, 0.0))
 
     def at_context(
         self, context: Context, key: PRNGKeyArray | None
@@ -64,14 +69,16 @@ class ProcessStart(Composite):
         level = jnp.zeros_like(y[:1])
         if key is not None:
             level = _LEVEL_NOISE * jax.random.normal(key, level.shape)
-        guess = self._guess(context.x, y - residual, scale, y, level)
+        df = jnp.broadcast_to(committees.members.df[None, :, 0], y.shape)
+        guess = self._guess(context.x, Estimate(y - residual, scale, df), y, level)
         errors = zero_padding(jnp.arcsinh(residual / scale) / 2, context.mask)
         return Started(committees, level), guess, errors
 
     def at_targets(self, started: Started, x: Float[Array, "points inputs"]) -> Guess:
-        mean, scale, _ = self.process.predict(started.committees, x)
-        return self._guess(x, mean, scale, mean, started.level)
+        estimate = self.process.predict(started.committees, x)
+        return self._guess(x, estimate, estimate.mean, started.level)
 
-    def _guess(self, x: Array, mean: Array, scale: Array, y: Array, level: Array) -> Guess:
+    def _guess(self, x: Array, estimate: Estimate, y: Array, level: Array) -> Guess:
+        mean, scale, _ = estimate
         parts = [jnp.arcsinh(mean + level), jnp.log(scale) / 2 + 0.5, 2 * jnp.arcsinh(y + level)]
-        return Guess(self.process.weighted(x), mean, scale, self.describe(jnp.concatenate(parts, -1)))
+        return Guess(self.process.weighted(x), *estimate, self.describe(jnp.concatenate(parts, -1)))

@@ -1,5 +1,7 @@
 """Keeps a regressor from being confidently wrong about a task unlike those it was trained on."""
 
+import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +18,8 @@ from metafun_jax.models.process import process_of
 from metafun_jax.models.wrappers import Wrapper
 from metafun_jax.knobs import k
 
-_BENEFIT = 5.0  # The evidence against the model, in nats, at which it and the fallback are level.
+_DOUBT = 10.0  # With this many training tasks, the variance is doubled.
+_BENEFIT = 8.0  # The evidence against the model, in nats, at which it and the fallback are level.
 _FADE = 4.0  # The nats over which one gives way to the other.
 
 
@@ -24,6 +27,7 @@ class GuardMemory(NamedTuple):
     inner: PyTree
     fallback: Fallback
     trust: Float[Array, "*batch outputs"]  # The model's share of each prediction.
+    widening: Float[Array, "*batch outputs"]
     familiar: Bool[Array, "*batch"]  # Whether it is trusted, on every point of the context.
 
 
@@ -34,13 +38,14 @@ class Guarded(Wrapper):
 
     Args:
       inner: a model that predicts a `Gaussian` or a `StudentT`.
+      tasks: how many it was trained on. Few make it too sure of itself, so its spread is widened.
       keeps_copies: whether equal rows are separate observations.
       only_watches: whether to reach a verdict, but leave the model's prediction as it is.
     """
 
-    def __init__(self, inner: Model, keeps_copies: bool = False, only_watches: bool = False):
+    def __init__(self, inner: Model, tasks: float = math.inf, keeps_copies: bool = False, only_watches: bool = False):
         super().__init__(inner)
-        self.keeps_copies, self.only_watches = keeps_copies, only_watches
+        self.tasks, self.keeps_copies, self.only_watches = tasks, keeps_copies, only_watches
 
     def adapt_task(
         self, context: Context, num_iters: int, history: bool, key: PRNGKeyArray | None
@@ -65,7 +70,9 @@ class Guarded(Wrapper):
         trust = jnp.nan_to_num(jnp.clip(0.5 + (_BENEFIT - against) / _FADE, 0, 1))
         trust = jnp.where(known.any(-1), trust, 1)
         familiar = (trust > 0.5).all() & (verdict.kept == known).all()
-        return GuardMemory(memory, fallback, trust, familiar), adapted
+        # The more points a task has, the less the prediction rests on the training tasks.
+        widening = jnp.sqrt(1 + _DOUBT / self.tasks / (1 + known.sum(-1) / 32))
+        return GuardMemory(memory, fallback, trust, widening, familiar), adapted
 
     def predict_task(
         self, memory: GuardMemory, adapted: PyTree, x: Array, key: PRNGKeyArray | None
@@ -77,7 +84,7 @@ class Guarded(Wrapper):
         predict = jax.vmap(Fallback.predict, (0, 0, None), out_axes=1)
         fallback = StudentT.of_scale(*predict(memory.fallback, process and process(x), x))
         other = fallback if isinstance(prediction, StudentT) else Gaussian(*fallback)
-        return _blend(prediction, other, memory.trust[None])
+        return _blend(_widened(prediction, memory.widening[None]), other, memory.trust[None])
 
     def losses(self, episodes: Episode, key: PRNGKeyArray | None) -> Float[Array, "*batch"]:
         return self.inner.losses(episodes, key)
@@ -105,5 +112,8 @@ def _blend(first: Distribution, second: Distribution, share: Array) -> Distribut
     blend: Any = jax.tree.map(mixed, first, second)
     split = (share > 0) & (share < 1)
     gap = jnp.where(split, first.mean - second.mean, 0)
-    factor = jnp.sqrt(1 + share * (1 - share) * (gap / blend.std) ** 2)
-    return blend.rescaled(blend.mean * (1 - factor), factor)
+    return _widened(blend, jnp.sqrt(1 + share * (1 - share) * (gap / blend.std) ** 2))
+
+
+def _widened(prediction: Distribution, factor: Array) -> Distribution:
+    return dataclasses.replace(prediction, std=factor * prediction.std)

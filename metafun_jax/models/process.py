@@ -22,7 +22,6 @@ class ProcessRegressor(Model):
       x_dim: the number of inputs.
       y_dim: the number of outputs.
       config: its options.
-      process: one to use in place of a new one.
       rngs: draws the starting weights.
 
     >>> model = ProcessRegressor(x_dim=2, y_dim=1, rngs=nnx.Rngs(0))
@@ -34,16 +33,10 @@ class ProcessRegressor(Model):
     reads_gaps = True
 
     def __init__(
-        self,
-        x_dim: int,
-        y_dim: int,
-        config: ProcessConfig = ProcessConfig(),
-        *,
-        process: Process | None = None,
-        rngs: nnx.Rngs,
+        self, x_dim: int, y_dim: int, config: ProcessConfig = ProcessConfig(), *, rngs: nnx.Rngs
     ):
         self.input_width, self.output_width = x_dim, y_dim
-        self.process = process or Process(x_dim, y_dim, config.min_std, rngs=rngs)
+        self.process = Process(x_dim, y_dim, config.min_std, rngs=rngs)
 
     def adapt_task(
         self, context: Context, num_iters: int, history: bool, key: PRNGKeyArray | None

@@ -187,7 +187,8 @@ class MetaFunRegressor(MetaFun):
         if raw.shape[1:] != (wanted := self.likelihood.num_raw * outputs,):
             raise MetaFunError(f"the decoder gave {raw.shape}, and not (points, {wanted})")
         raw += prior
-        if guess.scale is not None:
+        if self.start and guess.df is not None:
+            raw = self.likelihood.standard_raw(guess.df) + self.start.correction[...] * raw
             standard = self.likelihood.from_raw(raw, self.config.min_std)
             return standard.rescaled(guess.mean, guess.scale)
         raw = jnp.concatenate([raw[:, :outputs] + guess.mean, raw[:, outputs:]], -1)

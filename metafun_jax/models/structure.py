@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 from flax import nnx
@@ -25,6 +26,7 @@ class Structure:
         }
         self.trainable = tuple(_named(nnx.state(model, nnx.Param)))
         self.decays = own_decays(model)
+        self.dials = _metadata(model, "others")
 
     def __call__(self, weights: Mapping[str, ArrayLike | jax.ShapeDtypeStruct]) -> Model:
         state = jax.tree.unflatten(self._tree, [weights[name] for name in self.shapes])
@@ -43,10 +45,14 @@ def weights_of(model: Model) -> Variables:
 
 def own_decays(model: nnx.Module) -> dict[str, float]:
     """The weight decay that single parameters ask for, as in nnx.Param(value, decay=rate)."""
+    return _metadata(model, "decay")
+
+
+def _metadata(model: nnx.Module, key: str) -> dict[str, Any]:
     return {
-        ".".join(map(str, path)): rate
+        ".".join(map(str, path)): value
         for path, variable in nnx.to_flat_state(nnx.state(model))
-        if (rate := variable.get_metadata().get("decay"))
+        if (value := variable.get_metadata().get(key))
     }
 
 

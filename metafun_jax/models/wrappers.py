@@ -23,9 +23,6 @@ class Wrapper(Model):
     """Leaves the iterations, the likelihood, the objective and the penalty to the model inside."""
 
     def __init__(self, inner: Model):
-        self.wrap(inner)
-
-    def wrap(self, inner: Model) -> None:
         self.inner, self.num_iters = inner, inner.num_iters
         self.likelihood, self.objective = inner.likelihood, inner.objective
         self.input_width, self.output_width = inner.input_width, inner.output_width

@@ -1,5 +1,6 @@
 """From a configuration and the form of the data to a model."""
 
+import math
 import pkgutil
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +19,7 @@ from metafun_jax.models.base import Model
 from metafun_jax.models.forecaster import Forecaster
 from metafun_jax.models.frequencies import WithFrequencies
 from metafun_jax.models.guard import Guarded
-from metafun_jax.models.process import ProcessRegressor, process_of
+from metafun_jax.models.process import process_of
 from metafun_jax.models.profiled import Profiled
 from metafun_jax.models.wrappers import WithBackbone
 from metafun_jax.runs.directory import Record
@@ -52,24 +53,10 @@ def guarded(model: Model, record: Record) -> Model:
     if (policy := unfamiliar_policy(record)) == "ignore":
         return model
     profile, generated = record.spec.profile, record.config.data.source.kind == "generated"
-    keeps_copies = profile["repeats"] if profile else not generated
-    return _within_units(model, lambda inner: Guarded(inner, keeps_copies, policy == "warn"))
-
-
-def starting_process(model: Model) -> Model:
-    """The process that a regressor starts from, alone."""
-
-    def alone(inner: Any) -> Model:
-        widths = inner.input_width, inner.output_width
-        return ProcessRegressor(*widths, process=inner.process, rngs=nnx.Rngs(0))
-
-    return _within_units(model, alone)
-
-
-def _within_units(model: Model, change: Callable[[Model], Model]) -> Model:
+    tasks, copies = (profile["tasks"], profile["repeats"]) if profile else (math.inf, not generated)
     if not isinstance(model, Profiled):
-        return change(model)
-    model.wrap(change(model.inner))
+        return Guarded(model, tasks, copies, only_watches=policy == "warn")
+    model.inner = guarded(model.inner, record)  # The guard works in the warped units.
     return model
 
 

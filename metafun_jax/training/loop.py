@@ -221,16 +221,28 @@ class Trainer:
         self.reporter.log(row, aloud=validates)
 
     def _validation(self, scorer: Scorer) -> Row:
-        """Scores the current weights, and keeps them if they are the best."""
-        progress = self.progress
-        scores = in_user_units(scorer(self.state.kept), self.record.spec)
+        """Scores the current weights, and keeps them if they are the best.
+
+        If they are not, the model may be overfitting, so its dials are tried at their other values.
+        """
+        self.progress.stale += 1
+        row = self._compete(scorer, {})
+        if self.progress.stale:
+            for name, values in self.structure.dials.items():
+                for value in values:
+                    tried = self._compete(scorer, {name: np.array(value, np.float32)})
+                    row = tried if self.saved["best"][name] == value and not self.progress.stale else row
+        return row
+
+    def _compete(self, scorer: Scorer, dials: checkpoints.Arrays) -> Row:
+        progress, weights = self.progress, self.state.kept | sharding.put(dials, sharding.replicated())
+        scores = in_user_units(scorer(weights), self.record.spec)
         name = main_metric(scores)
         score = float(merit(name, scores[name]).mean())
         if not math.isfinite(score):
             self._diverge(progress.step, "the validation score")
-        progress.stale += 1
         if progress.best_score is None or score > progress.best_score:
-            self.saved["best"] = self._finite_weights()
+            self.saved["best"] = self._finite_weights() | dials
             progress.best_step, progress.best_score, progress.stale = progress.step, score, 0
         return {f"val_{name}": float(values.mean()) for name, values in scores.items()}
 

@@ -85,7 +85,7 @@ def starting_weights(
     if source := record.config.training.init_from:
         weights, _ = read_weights(Record.read(source), "best")
         check_weights(structure, weights, f"the weights of --init_from={source}")
-        return weights
+        return weights | {name: np.ones((), np.float32) for name in structure.dials}
     # One compiled program is faster than initialising array by array.
     weights = jax.jit(
         lambda: weights_of(build_model(record.config, record.spec, factory)),
