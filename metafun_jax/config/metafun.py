@@ -118,7 +118,7 @@ class RegressorConfig(MetaFunConfig):
         "counts. mse gives no uncertainty.",
     )
     min_std: float = std_floor(0.002, needs=_CONTINUOUS)
-    unfamiliar: Unfamiliar = on_unfamiliar(needs=_CONTINUOUS)
+    unfamiliar: Unfamiliar = on_unfamiliar(needs={**_CONTINUOUS, "standardize": (True,)})
     context_loss: bool = option(False, "Add the loss on the context to that on the targets.")
 
     @classmethod
@@ -136,7 +136,7 @@ class ProcessConfig(ModelConfig):
     """The Student-t process alone (--model=process)."""
 
     min_std: float = std_floor(0.002)
-    unfamiliar: Unfamiliar = on_unfamiliar()
+    unfamiliar: Unfamiliar = on_unfamiliar(needs={"standardize": (True,)})
 
     @classmethod
     def defaults(cls, source: Source) -> dict[str, Any]:

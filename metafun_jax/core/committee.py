@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from metafun_jax.core.context import masked_mean
 from metafun_jax.core.process import Estimate, Posterior, Prior, condition
 
 BLOCK = 128
@@ -50,6 +51,10 @@ class Blocks(NamedTuple):
 
     def split(self, tree: PyTree) -> PyTree:
         return jax.tree.map(lambda values: values[self.index], tree)  # None adds the axis too.
+
+    def mean(self, values: Float[Array, " blocks"]) -> Float[Array, ""]:
+        """Over the blocks that have points."""
+        return masked_mean(values, self.mask.any(-1))
 
     def join(self, tree: PyTree) -> PyTree:
         """The inverse of `split`, for one number at each point."""
@@ -91,6 +96,15 @@ class Committee(NamedTuple):
         counts = members.mask.any(-1, keepdims=True) | ~members.mask.any()
         weights = jax.nn.softmax(logits, 0, where=counts)
         return jax.tree.map(lambda values: jnp.sum(weights * values, 0), estimates)
+
+    def evidence(self) -> Float[Array, ""]:
+        """The members' mean."""
+        return self.blocks.mean(self.members.evidence)
+
+    def surprises(self) -> Float[Array, " points"]:
+        """The leave-one-out residuals, in units of what is usual across all tasks."""
+        residual, scale = jax.vmap(Posterior.left_out)(self.members)
+        return self.blocks.join(residual / scale * self.members.scale[:, None])
 
     def left_out(self) -> tuple[Float[Array, " points"], Float[Array, " points"]]:
         return self.blocks.join(jax.vmap(Posterior.left_out)(self.members))

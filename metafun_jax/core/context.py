@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, Shaped
 
 from metafun_jax.core.checks import check_width, points_of
@@ -108,3 +109,16 @@ def masked_mean(
 ) -> Float[Array, "..."]:
     """The mean over the real points, or 0 if there are none."""
     return zero_padding(values, mask).sum(0) / jnp.maximum(mask.sum(), 1)
+
+
+def without_copies(
+    rows: Float[Array, "points columns"], mask: Bool[Array, " points"]
+) -> Bool[Array, " points"]:
+    """`mask`, less the rows that repeat another."""
+    bits = jax.lax.bitcast_convert_type(rows.astype(jnp.float32), jnp.uint32)
+    factors = np.random.default_rng(0).integers(2**32, size=(1, bits.shape[1]), dtype=np.uint32)
+    # Sorting by a hash brings equal rows together.
+    order = jnp.lexsort((jnp.sum((bits ^ bits >> 16) * (factors | 1), -1), ~mask))
+    before = order[jnp.maximum(jnp.arange(order.shape[0]) - 1, 0)]
+    copy = (bits[order] == bits[before]).all(-1) & (order != before)
+    return mask & ~jnp.zeros_like(mask).at[order].set(copy)

@@ -14,13 +14,12 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import gammaln
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
-from metafun_jax.knobs import k
 from metafun_jax.core.context import masked_mean
 from metafun_jax.core.pooling import squared_distances
 
-_ROUNDING = k("round", 1.2e-7)  # Of float32.
+_ROUNDING = 1.2e-7  # Of float32.
 _FARTHEST = 30.0  # Distances are capped, as denormal kernel values are slow.
 
 
@@ -33,6 +32,7 @@ class Prior(NamedTuple):
       position: x in units of the Matern kernel's lengthscales.
       amplitude: that kernel's standard deviation.
       noise: the variance of the noise.
+      smooth: if given, where a squared exponential takes the Matern kernel's place.
     """
 
     mean: Float[Array, "*points"]
@@ -40,13 +40,19 @@ class Prior(NamedTuple):
     position: Float[Array, "*points inputs"]
     amplitude: Float[Array, "*points"]
     noise: Float[Array, "*points"]
+    smooth: Bool[Array, "*points"] | None = None
 
     def kernel(self, other: "Prior", mask: Bool[Array, " others"]) -> Float[Array, "points others"]:
         squared = squared_distances(self.position, other.position, mask)
-        distance = jnp.minimum(jnp.sqrt(3 * squared + 1e-10), _FARTHEST)
-        matern = (1 + distance) * jnp.exp(-distance) * jnp.outer(self.amplitude, other.amplitude)
+        factor = 1 + (exponent := jnp.minimum(jnp.sqrt(3 * squared + 1e-10), _FARTHEST))
+        if self.smooth is not None:
+            factor = jnp.where(self.smooth[:, None], 1, factor)
+            exponent = jnp.where(
+                self.smooth[:, None], jnp.minimum(squared / 2, _FARTHEST), exponent
+            )
+        local = factor * jnp.exp(-exponent) * jnp.outer(self.amplitude, other.amplitude)
         linear = jnp.matmul(self.features, other.features.T, precision="highest")
-        return jnp.where(mask[None], linear + matern, 0)
+        return jnp.where(mask[None], linear + local, 0)
 
     def variance(self) -> Float[Array, " points"]:
         """That of the function, without the noise."""
@@ -66,11 +72,29 @@ class Posterior(NamedTuple):
 
     prior: Prior
     mask: Bool[Array, "*batch points"]
-    inverse_root: Float[Array, "*batch points points"]  # L^-1, where K = L L'.
-    whitened: Float[Array, "*batch points"]  # L^-1 e.
-    scale: Float[Array, "*batch"]  # The task's own factor on every standard deviation.
-    df: Float[Array, "*batch"]
-    evidence: Float[Array, "*batch"]  # The log-probability of the points seen.
+    residuals: Float[Array, "*batch points"]  # e.
+    inverse_root: Float[Array, "*batch points points"]  # R, where K^-1 = R' R.
+    whitened: Float[Array, "*batch points"]  # R e.
+    log_det: Float[Array, "*batch"]  # Of K.
+    prior_df: Float[Array, "*batch"]
+
+    @property
+    def df(self) -> Float[Array, "*batch"]:
+        return self.prior_df + self.mask.sum(-1)
+
+    @property
+    def scale(self) -> Float[Array, "*batch"]:
+        """The task's own factor on every standard deviation."""
+        return jnp.sqrt((self.prior_df + jnp.sum(self.whitened**2, -1)) / self.df)
+
+    @property
+    def evidence(self) -> Float[Array, "*batch"]:
+        """The log-probability of the points seen."""
+        before, after = self.prior_df, self.df
+        constant = gammaln(after / 2) - gammaln(before / 2)
+        constant -= self.mask.sum(-1) / 2 * jnp.log(before * math.pi)
+        misfit = after * jnp.log1p(jnp.sum(self.whitened**2, -1) / before)
+        return constant - (self.log_det + misfit) / 2
 
     def predict(self, prior: Prior) -> Estimate:
         """At the points of `prior`."""
@@ -87,6 +111,21 @@ class Posterior(NamedTuple):
         residual = jnp.sum(self.inverse_root * self.whitened[:, None], 0) / precision
         return residual, self.scale / jnp.sqrt(precision)
 
+    def without(self, point: Int[Array, ""]) -> "Posterior":
+        """As if it had not seen a point. Projecting that out of R costs less than a new solve."""
+        gone = jnp.arange(len(self.mask)) == point
+        column = self.inverse_root[:, point, None]
+        precision = jnp.sum(column**2)
+        root = self.inverse_root - column * jnp.sum(column * self.inverse_root, 0)[None] / precision
+        residuals = jnp.where(gone, 0, self.residuals)
+        return self._replace(
+            mask=self.mask & ~gone,
+            residuals=residuals,
+            inverse_root=root,
+            whitened=jnp.sum(root * residuals[None], 1),
+            log_det=self.log_det + jnp.log(precision),
+        )
+
 
 def condition(
     prior: Prior, y: Float[Array, " points"], mask: Bool[Array, " points"], df: Float[Array, ""]
@@ -95,13 +134,11 @@ def condition(
     kernel = jnp.where(mask[:, None], prior.kernel(prior, mask), 0)
     noise = prior.noise + _jitter(prior, mask)
     root = jnp.linalg.cholesky(kernel + jnp.diag(jnp.where(mask, noise, 1)))
-    whitened = solve_triangular(root, jnp.where(mask, y - prior.mean, 0), lower=True)
-    misfit, count = jnp.sum(whitened**2), mask.sum()
-    evidence = gammaln((df + count) / 2) - gammaln(df / 2) - count / 2 * jnp.log(df * math.pi)
-    evidence -= jnp.log(jnp.diag(root)).sum() + (df + count) / 2 * jnp.log1p(misfit / df)
+    residuals = jnp.where(mask, y - prior.mean, 0)
+    whitened = solve_triangular(root, residuals, lower=True)
     inverse_root = solve_triangular(root, jnp.eye(len(mask), dtype=root.dtype), lower=True)
-    scale = jnp.sqrt((df + misfit) / (df + count))
-    return Posterior(prior, mask, inverse_root, whitened, scale, df + count, evidence)
+    log_det = 2 * jnp.log(jnp.diag(root)).sum()
+    return Posterior(prior, mask, residuals, inverse_root, whitened, log_det, df)
 
 
 def _jitter(prior: Prior, mask: Bool[Array, " points"]) -> Float[Array, " points"]:

@@ -18,12 +18,17 @@ from metafun_jax.core.process import Estimate, Prior, condition
 
 _BREADTH = 2.0  # The prior std of a and of b, in units of s.
 _DF = 1.0  # So few degrees of freedom say next to nothing about s.
+_SMOOTH_COST = 2.0
+_QUIET_COST = 0.4  # For each factor of 10 by which the noise is below 1.
 _WILD_COST = 12.0  # The evidence, in nats, that it takes to set a point aside.
-_MOST_WILD = 2  # In a block.
+_MOST_WILD = 2  # In a block, and at most one point in five.
 
-# The rows are (learned, sharpness, noise), as in `Hypothesis`.
-_LEARNED = [(1, 0, noise) for noise in (1, 25, 625)]
-_GENERIC = list(itertools.product([0], (0.5, 1.5, 5), (1e-4, 1e-2, 1)))
+# Each is (learned, smooth, sharpness, noise), as in `Hypothesis`.
+_LEARNED = [(1, 0, 0, noise) for noise in (1, 25, 625)]
+_PLAIN = [
+    *itertools.product([0], [1], (1.2, 2.5, 6), (1e-5, 3e-3, 0.1)),
+    *itertools.product([0], [0], (0.5, 3), (1e-3, 1)),
+]
 
 
 class Hypothesis(NamedTuple):
@@ -31,6 +36,7 @@ class Hypothesis(NamedTuple):
 
     Attributes:
       learned: 1 if g is the learned process, and 0 if it is a plain one of x.
+      smooth: 1 if a plain g has a squared exponential kernel, and 0 for a Matern one.
       sharpness: the inverse lengthscale of a plain g.
       noise: a plain g's noise variance, or the factor on that of the learned one.
       centre: the context's median.
@@ -39,15 +45,26 @@ class Hypothesis(NamedTuple):
     """
 
     learned: Float[Array, "*batch"]
+    smooth: Float[Array, "*batch"]
     sharpness: Float[Array, "*batch"]
     noise: Float[Array, "*batch"]
     centre: Float[Array, "*batch"]
     unit: Float[Array, "*batch"]
     mean_centre: Float[Array, "*batch"]
 
-    def prior(self, own: Prior, x: Float[Array, "points inputs"]) -> Prior:
+    def cost(self) -> Float[Array, "*batch"]:
+        """In nats. The centre was read from the data, so naming it has to be paid for.
+
+        So have smoothness and little noise, which a few points fit by chance.
+        """
+        boldness = (1 - self.learned) * (
+            _SMOOTH_COST * self.smooth - _QUIET_COST * jnp.log10(self.noise)
+        )
+        return boldness + jnp.log1p((1 + jnp.abs(self.centre)) / (_BREADTH * self.unit))
+
+    def prior(self, own: Prior | None, x: Float[Array, "points inputs"]) -> Prior:
         """The process of (y - centre) / unit at `x`, where the learned one is `own`."""
-        x, learned = x / np.sqrt(x.shape[-1]), self.learned > 0
+        own, x, learned = own or _nothing(x), x / np.sqrt(x.shape[-1]), self.learned > 0
         broad = _BREADTH * jnp.stack([jnp.ones_like(own.mean), own.mean - self.mean_centre], -1)
         return Prior(
             jnp.zeros_like(own.mean),
@@ -55,12 +72,29 @@ class Hypothesis(NamedTuple):
             jnp.where(learned, own.position, self.sharpness * x),
             jnp.where(learned, own.amplitude, 1),
             self.noise * jnp.where(learned, own.noise, 1),
+            jnp.broadcast_to(self.smooth > 0, own.mean.shape),
         )
 
+    def condition(
+        self,
+        own: Prior | None,
+        x: Float[Array, "points inputs"],
+        y: Float[Array, " points"],
+        mask: Bool[Array, " points"],
+    ) -> Committee:
+        y = (y - self.centre) / self.unit
+        return Committee.of(self.prior(own, x), y, mask, jnp.asarray(_DF))
 
-class Verdict(NamedTuple):
-    """A process's log-probability of a context, for each block, and the points that it keeps."""
+    def predict(
+        self, committee: Committee, own: Prior | None, x: Float[Array, "points inputs"]
+    ) -> Estimate:
+        mean, scale, df = committee.predict(self.prior(own, x))
+        # A level and a slope use up two degrees of freedom. With 2 or fewer, there is no std.
+        scale *= self.unit * jnp.sqrt(df / jnp.maximum(df - 2, 1))
+        return Estimate(self.centre + self.unit * mean, scale, jnp.maximum(df - 2, 2.5))
 
+
+class _Verdict(NamedTuple):
     evidence: Float[Array, "*batch"]
     kept: Bool[Array, "*batch points"]
 
@@ -70,7 +104,7 @@ class Fallback(NamedTuple):
 
     hypothesis: Hypothesis
     committee: Committee
-    verdict: Verdict
+    evidence: Float[Array, "*batch"]
 
     @classmethod
     def of(
@@ -81,79 +115,50 @@ class Fallback(NamedTuple):
         mask: Bool[Array, " points"],
     ) -> "Fallback":
         """`own` is the learned process at `x`, if there is one."""
-        settings = jnp.array(_GENERIC if own is None else _LEARNED + _GENERIC, y.dtype)
-        own = own or _nothing(x)
+        settings = jnp.array(_PLAIN if own is None else _LEARNED + _PLAIN, y.dtype)
         centre = _median(y, mask)
         spread = _median(jnp.abs(y - centre), mask)
-        spread, mean_centre = jnp.where(spread > 0, spread, 1), masked_mean(own.mean, mask)
+        spread = jnp.where(spread > 0, spread, 1)
+        mean_centre = masked_mean((own or _nothing(x)).mean, mask)
 
-        def weigh(setting: Array) -> tuple[Hypothesis, Verdict]:
+        def weigh(setting: Array) -> tuple[Hypothesis, _Verdict]:
             hypothesis = Hypothesis(*setting, centre, spread, mean_centre)
             prior = hypothesis.prior(own, x)
             unit = spread / _typical_spread(prior, mask)
-            evidence, kept = judge(prior, (y - centre) / unit, mask, jnp.asarray(_DF), unit)
-            # The centre was read from the data, so naming it has to be paid for.
-            evidence -= jnp.log1p((1 + jnp.abs(centre)) / (_BREADTH * unit))
-            return hypothesis._replace(unit=unit), Verdict(evidence, kept)
+            evidence, kept = _judge(prior, (y - centre) / unit, mask, unit)
+            hypothesis = hypothesis._replace(unit=unit)
+            return hypothesis, _Verdict(evidence - hypothesis.cost(), kept)
 
         hypotheses, verdicts = jax.vmap(weigh)(settings)
         best = jnp.nan_to_num(verdicts.evidence, nan=-jnp.inf).argmax()
         hypothesis, verdict = jax.tree.map(lambda each: each[best], (hypotheses, verdicts))
-        y = (y - centre) / hypothesis.unit
-        committee = Committee.of(hypothesis.prior(own, x), y, verdict.kept, jnp.asarray(_DF))
-        return cls(hypothesis, committee, verdict)
-
-    def predict(self, own: Prior | None, x: Float[Array, "points inputs"]) -> Estimate:
-        hypothesis = self.hypothesis
-        mean, scale, df = self.committee.predict(hypothesis.prior(own or _nothing(x), x))
-        mean, scale = hypothesis.centre + hypothesis.unit * mean, hypothesis.unit * scale
-        # The centre used up a degree of freedom. Under 2, there would be no std.
-        return Estimate(mean, scale * jnp.sqrt(df / jnp.maximum(df - 1, 1)), jnp.maximum(df - 1, 2.5))
+        return cls(hypothesis, hypothesis.condition(own, x, y, verdict.kept), verdict.evidence)
 
 
-def judge(
-    prior: Prior,
-    y: Float[Array, " points"],
-    mask: Bool[Array, " points"],
-    df: Float[Array, ""],
-    unit: Float[Array, ""] | float = 1.0,
-) -> Verdict:
-    """Weighs a process for `y`, which was divided by `unit`, and sets wild points aside."""
+def _judge(
+    prior: Prior, y: Float[Array, " points"], mask: Bool[Array, " points"], unit: Float[Array, ""]
+) -> _Verdict:
+    """Sets wild points aside, and gives a block's mean evidence. `y` was divided by `unit`."""
 
-    def judge_block(prior: Prior, y: Array, mask: Array) -> Verdict:
-        def without_worst(verdict: Verdict, _: None) -> tuple[Verdict, Verdict]:
-            paid, kept = verdict
-            posterior = condition(prior, y, kept, df)
+    def judge_block(prior: Prior, y: Array, mask: Array) -> _Verdict:
+        posterior, paid = condition(prior, y, mask, jnp.asarray(_DF)), jnp.zeros(())
+        options = [_Verdict(posterior.evidence, mask)]
+        for _ in range(_MOST_WILD):
             residual, scale = posterior.left_out()
-            worst = jnp.where(kept, jnp.abs(residual) / scale, -1).argmax()
+            worst = jnp.where(posterior.mask, jnp.abs(residual) / scale, -1).argmax()
             # A wild value is as likely to be of any order of magnitude.
-            cost = _WILD_COST + jnp.log(jnp.hypot(residual, scale))[worst]
-            rest = Verdict(paid - cost, kept.at[worst].set(False))
-            return rest, Verdict(paid + posterior.evidence, kept)
-
-        start = Verdict(jnp.zeros((), y.dtype), mask)
-        _, verdicts = jax.lax.scan(without_worst, start, length=_MOST_WILD + 1)
-        few = 4 * jnp.arange(_MOST_WILD + 1) <= mask.sum()
+            paid += _WILD_COST + jnp.log(jnp.hypot(residual[worst], scale[worst]))
+            posterior = posterior.without(worst)
+            options.append(_Verdict(posterior.evidence - paid, posterior.mask))
+        verdicts = jax.tree.map(lambda *each: jnp.stack(each), *options)
+        few = 5 * jnp.arange(_MOST_WILD + 1) <= mask.sum()
         best = jnp.where(few, verdicts.evidence, -jnp.inf).argmax()
         return jax.tree.map(lambda each: each[best], verdicts)
 
     blocks = Blocks.of(prior.position, mask)
     evidence, kept = each_block(judge_block, *blocks.split((prior, y)), blocks.mask)
-    used = jnp.maximum(blocks.mask.any(-1).sum(), 1)
-    return Verdict((evidence.sum() - mask.sum() * jnp.log(unit)) / used, blocks.join(kept) & mask)
-
-
-def without_copies(
-    rows: Float[Array, "points columns"], mask: Bool[Array, " points"]
-) -> Bool[Array, " points"]:
-    """`mask`, less the rows that repeat another."""
-    bits = jax.lax.bitcast_convert_type(rows.astype(jnp.float32), jnp.uint32)
-    factors = np.random.default_rng(0).integers(2**32, size=(1, bits.shape[1]), dtype=np.uint32)
-    # Sorting by a hash brings equal rows together.
-    order = jnp.lexsort((jnp.sum((bits ^ bits >> 16) * (factors | 1), -1), ~mask))
-    before = order[jnp.maximum(jnp.arange(order.shape[0]) - 1, 0)]
-    copy = (bits[order] == bits[before]).all(-1) & (order != before)
-    return mask & ~jnp.zeros_like(mask).at[order].set(copy)
+    evidence -= blocks.mask.sum(-1) * jnp.log(unit)
+    return _Verdict(blocks.mean(evidence), blocks.join(kept) & mask)
 
 
 def _nothing(x: Float[Array, "points inputs"]) -> Prior:

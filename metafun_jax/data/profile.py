@@ -8,7 +8,6 @@ from jaxtyping import Bool, Float, Int
 
 from metafun_jax.core.scaling import Scaling
 from metafun_jax.core.warping import LINEAR, Warp
-from metafun_jax.knobs import k
 
 Columns = Float[np.ndarray, "rows columns"]
 Tasks = Int[np.ndarray, " rows"]
@@ -16,8 +15,8 @@ Tasks = Int[np.ndarray, " rows"]
 _MOST_ROWS = 20_000  # Enough for these statistics.
 _SKEWED = 1.5
 _NARROWEST = 1e-5  # Of a column's spread. Standardised in float32, it has no finer detail.
-_WORTH = k("worth", 0.1)  # The gain in log-likelihood a row that settles a choice of units.
-_BLUR = k("blur", 5.0)
+_WORTH = 0.1  # The gain in log-likelihood a row that settles a choice of units.
+_BLUR = 5.0
 
 
 class Profile(NamedTuple):

@@ -12,12 +12,11 @@ from metafun_jax.core.committee import Committee
 from metafun_jax.core.precision import at_least_float32
 from metafun_jax.core.process import Estimate, Prior
 from metafun_jax.layers.module import Composite
-from metafun_jax.knobs import k
 
 _WIDTH = 32
 _BASIS = 8
 # The classical parameters are multiplied by these, so that Adam fits them before the network.
-_SCALE_SPEED = k("gain", 25.0)
+_SCALE_SPEED = 25.0
 _TREND_SPEED = 3.0
 
 
@@ -30,7 +29,7 @@ class Process(Composite):
     Args:
       x_dim: the number of inputs.
       y_dim: the number of outputs.
-      min_std: the least noise.
+      min_std: ten times the least noise. A task that fits badly gets several times the noise.
       linear_trend: whether the mean has a linear part.
       rngs: draws the starting weights.
     """
@@ -51,10 +50,10 @@ class Process(Composite):
         self.gates = nnx.Param(jnp.zeros(x_dim))  # They let the mean shut an input out altogether.
         self.scales = nnx.Param(jnp.zeros((6, y_dim)))
         first = rngs.params.normal((x_dim, _WIDTH)) / math.sqrt(x_dim)
-        self.first = nnx.Param(first, decay=k("pdec", 1.0))
+        self.first = nnx.Param(first, decay=1.0)
         self.bias = nnx.Param(rngs.params.uniform((_WIDTH,), minval=-1, maxval=1))
         self.hidden = nnx.Linear(_WIDTH, _WIDTH, rngs=rngs)
-        self.last = nnx.Param(0.01 * rngs.params.normal((y_dim, _WIDTH, 2 + _BASIS)), decay=k("hdec", 5.))
+        self.last = nnx.Param(0.01 * rngs.params.normal((y_dim, _WIDTH, 2 + _BASIS)), decay=5.0)
 
     def __call__(self, x: Float[Array, "points inputs"]) -> Prior:
         """The prior at `x`. Its arrays begin with the axes (outputs, points)."""
@@ -73,7 +72,7 @@ class Process(Composite):
             features=jnp.concatenate([0.5 * level * ones, slopes * x, learned[..., 2:]], -1),
             position=reach * _positive(self.relevance)[:, None] * x,
             amplitude=(0.3 * amplitude * ones)[..., 0],
-            noise=(0.4 * noise[..., 0] * jnp.exp(learned[..., 1])) ** 2 + (self.min_std / k("floor", 10.))**2,
+            noise=(0.4 * noise[..., 0] * jnp.exp(learned[..., 1])) ** 2 + (self.min_std / 10) ** 2,
         )
 
     def df(self) -> Float[Array, " outputs"]:

@@ -12,9 +12,8 @@ from metafun_jax.core.committee import Committee
 from metafun_jax.core.process import Estimate
 from metafun_jax.layers.module import Composite, Dial
 from metafun_jax.layers.process import Process
-from metafun_jax.knobs import k
 
-_LEVEL_NOISE = k("yj", 0.5)
+_LEVEL_NOISE = 0.5
 
 
 class Guess(NamedTuple):

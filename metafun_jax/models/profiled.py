@@ -12,7 +12,7 @@ from metafun_jax.models.wrappers import Transform, Units
 
 
 class Profiled(Transform):
-    """Warps the inputs and outputs, and in training moves each task's inputs by noise of std `blur`."""
+    """Warps inputs and outputs. In training, it moves a task's inputs by noise of std `blur`."""
 
     def __init__(self, inner: Model, x: Warp | None, y: Warp | None, blur: Float[Array, " inputs"]):
         super().__init__(inner)

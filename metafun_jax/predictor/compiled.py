@@ -14,7 +14,7 @@ from metafun_jax.console import warn
 from metafun_jax.core import Context, Prediction
 from metafun_jax.errors import MetaFunError
 from metafun_jax.layers import State
-from metafun_jax.models.guard import familiar
+from metafun_jax.models.guard import trusted
 from metafun_jax.models.structure import Variables
 from metafun_jax.predictor.inputs import bucket, padded
 from metafun_jax.runs.build import unfamiliar_policy
@@ -50,7 +50,7 @@ class CompiledModel:
 
     def any_unfamiliar(self, state: State) -> bool:
         """Whether there is a task to warn of, as the model will not adapt to it."""
-        return self.unfamiliar == "warn" and not np.all(familiar(state.memory))
+        return self.unfamiliar == "warn" and not np.all(trusted(state.memory))
 
 
 def checked_iters(num_iters: int | None) -> int | None:

@@ -225,17 +225,21 @@ class Trainer:
 
         If they are not, the model may be overfitting, so its dials are tried at their other values.
         """
-        self.progress.stale += 1
+        progress = self.progress
+        progress.stale += 1
         row = self._compete(scorer, {})
-        if self.progress.stale:
-            for name, values in self.structure.dials.items():
-                for value in values:
-                    tried = self._compete(scorer, {name: np.array(value, np.float32)})
-                    row = tried if self.saved["best"][name] == value and not self.progress.stale else row
+        for name, values in self.structure.dials.items() if progress.stale else ():
+            for value in values:
+                record = progress.best_score
+                tried = self._compete(scorer, {name: np.array(value, np.float32)})
+                row = row if progress.best_score == record else tried
         return row
 
     def _compete(self, scorer: Scorer, dials: checkpoints.Arrays) -> Row:
-        progress, weights = self.progress, self.state.kept | sharding.put(dials, sharding.replicated())
+        progress, weights = (
+            self.progress,
+            self.state.kept | sharding.put(dials, sharding.replicated()),
+        )
         scores = in_user_units(scorer(weights), self.record.spec)
         name = main_metric(scores)
         score = float(merit(name, scores[name]).mean())

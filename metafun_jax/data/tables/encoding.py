@@ -103,6 +103,10 @@ class Layout:
         self, array: Float[np.ndarray, "rows columns"], name: str, notes: Notes
     ) -> Float[np.ndarray, "rows features"]:
         """The same for inputs that are all numbers, without the cost of a data frame."""
+        low, high = np.array([(column.low, column.high) for column in self.inputs]).T
+        single = all(column.width == 1 for column in self.inputs)
+        if single and ((low <= array) & (array <= high)).all():  # Nothing to fill in or to note.
+            return array.astype(np.float64)
         parts = [
             self._value_features(column, values, name, notes)
             for column, values in zip(self.inputs, array.astype(np.float64).T, strict=True)
