@@ -10,9 +10,10 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from metafun_jax import Categorical, Config, Gaussian, Model, configure
+from metafun_jax import Categorical, Config, Gaussian, Model, StudentT, configure
 from metafun_jax.cli import flags
 from metafun_jax.config.resolve import TRAIN_OPTIONS
+from metafun_jax.models.process import process_losses, process_of
 from metafun_jax.models.wrappers import Wrapper
 
 HERE = Path(__file__).resolve().parent
@@ -89,10 +90,15 @@ class _PlainModel(Wrapper):
         output = Plain(self.inner).predict(memory.x, memory.y, x, ways, memory.mask)
         if ways:
             return Categorical(output)
+        if process_of(self.inner):
+            return StudentT(*output)
         return Gaussian(*output[: 2 if self.inner.config.loss == "gaussian" else 1])
 
     def task_loss(self, episode, key):
-        return Plain(self.inner).task_loss(episode, key)
+        if not process_of(self.inner):
+            return Plain(self.inner).task_loss(episode, key)
+        own = process_losses(self.inner.process, episode)
+        return own + Plain(self.inner.with_frozen_process()).task_loss(episode, key)
 
     def penalty(self):
         return Plain(self.inner).penalty()

@@ -1,5 +1,6 @@
 from .config import ClassifierConfig as ClassifierConfig
 from .config import Config as Config
+from .config import ProcessConfig as ProcessConfig
 from .config import RegressorConfig as RegressorConfig
 from .config import configure as configure
 from .core import Categorical as Categorical
@@ -21,6 +22,7 @@ from .models import MetaFunClassifier as MetaFunClassifier
 from .models import MetaFunRegressor as MetaFunRegressor
 from .models import Model as Model
 from .models import Objective as Objective
+from .models import ProcessRegressor as ProcessRegressor
 from .predictor import load as load
 from .predictor.export import export as export
 from .studies.compare import compare as compare

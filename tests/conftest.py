@@ -41,6 +41,7 @@ CHECKED_TESTS = (
     "tests/test_golden.py",
     "tests/test_images_backbone.py",
     "tests/test_likelihoods.py",
+    "tests/test_process.py",
     "tests/test_properties.py",
     "tests/test_scoring.py",
     "tests/test_stored_runs.py",

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from metafun_jax.core import Context
+from metafun_jax.core.likelihoods import StudentT
 from metafun_jax.core.precision import careful_products
 from metafun_jax.layers import Local
 from metafun_jax.layers.representation import Representation
@@ -45,6 +46,7 @@ class Plain:
     def __init__(self, model):
         self.model, self.config, self.w = model, model.config, weights_of(model)
         self.classifies = hasattr(model, "metric")
+        self.start = getattr(model, "start", None)
 
     @careful_products()
     def history(self, x_context, y, x_target, ways=None, mask=None, key=None):
@@ -52,13 +54,21 @@ class Plain:
         config, w, n = self.config, self.w, len(x_context)
         x = self.features(jnp.concatenate([x_context, x_target]))
         mask = jnp.ones(n, bool) if mask is None else mask
-        context = Context(x[:n], y - self.trend(x_context), mask, ways and jnp.ones(ways, bool))
+        shown, guess = y - self.trend(x_context), None
+        if self.start:
+            started, own, shown = self.start.at_context(Context(x_context, y, mask), None)
+            guesses = own, self.start.at_targets(started, x_target)
+            guess = jax.tree.map(lambda *parts: jnp.concatenate(parts), *guesses)
+            x = guess.x
+        context = Context(x[:n], shown, mask, ways and jnp.ones(ways, bool))
         pool, density = self.pooling(x, context)
         alpha = w["encoder.step_size"]
 
         r0 = self.initial(x, key)
         r0 = jnp.broadcast_to(r0, (len(x), r0.shape[-1]))
         r0 = jnp.repeat(r0[:, None], ways, 1) if self.classifies else r0
+        if guess:  # The guess goes along with x, for `decode` to take off again.
+            r0, x = r0 + guess.r, jnp.concatenate([x, guess.mean, guess.scale, guess.df], -1)
 
         def decode(r):
             return self.decode(x[:n], density[:n], r)
@@ -181,8 +191,10 @@ class Plain:
         return own * positive + (1 - own) * negative
 
     def decode(self, x, density, r, key=None):
-        """Logits, or a mean and a std."""
+        """Logits, or a mean and a std, and then any degrees of freedom."""
         config, w = self.config, self.w
+        if self.start:
+            x, guess = jnp.split(x, [self.model.input_width], -1)
         if config.decoder == "none":
             raw = r[..., 0] if self.classifies else r
         elif config.decoder == "linear_weights":
@@ -212,6 +224,11 @@ class Plain:
             raw = self.default_decoder(x, density, r)
         if self.classifies:
             return raw
+        if self.start:
+            mean, scale, df = jnp.split(guess, 3, -1)
+            raw = StudentT.standard_raw(df) + w["start.correction"] * raw
+            standard = StudentT.from_raw(raw, config.min_std)
+            return mean + scale * standard.mean, scale * standard.std, standard.df
         mean, spread = jnp.split(raw, 2, -1)
         return mean + self.trend(x), config.min_std + (1 - config.min_std) * jax.nn.softplus(spread)
 
@@ -222,6 +239,8 @@ class Plain:
     def point_losses(self, prediction, y):
         if self.classifies:
             return cross_entropy(prediction, y, self.config.label_smoothing)
+        if self.start:
+            return StudentT(*prediction).loss(y)
         mean, std = prediction
         if self.config.loss == "mse":
             return ((mean - y) ** 2).mean(-1)

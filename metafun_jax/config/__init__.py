@@ -1,7 +1,7 @@
 """Typed options and presets. Nothing here imports JAX, so `--help` is instant."""
 
 from metafun_jax.config.data import DataConfig
-from metafun_jax.config.metafun import ClassifierConfig, ModelConfig, RegressorConfig
+from metafun_jax.config.metafun import ClassifierConfig, ModelConfig, ProcessConfig, RegressorConfig
 from metafun_jax.config.options import Range
 from metafun_jax.config.resolve import Config, configure
 from metafun_jax.config.sources import Task
@@ -13,6 +13,7 @@ __all__ = [
     "DataConfig",
     "EvalConfig",
     "ModelConfig",
+    "ProcessConfig",
     "Range",
     "RegressorConfig",
     "Task",

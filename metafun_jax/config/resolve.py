@@ -56,6 +56,10 @@ class Config:
         groups = (self.data, self.training, self.model)
         return {"model": self.model_name} | {k: v for g in groups for k, v in vars(g).items()}
 
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
+        """The same with other values for some options that were left to their defaults."""
+        return self.from_options(self.workdir, self.task, self.options() | defaults, self.defaults)
+
     @classmethod
     def from_options(
         cls, workdir: Path, task: Task, options: Mapping[str, Any], defaulted: Iterable[str]

@@ -21,6 +21,7 @@ _DF = 1.0  # So few degrees of freedom say next to nothing about s.
 _SMOOTH_COST = 2.0
 _QUIET_COST = 0.4  # For each factor of 10 by which the noise is below 1.
 _WILD_COST = 12.0  # The evidence, in nats, that it takes to set a point aside.
+_AT_ONCE = 2048  # With more input values, hypotheses are weighed in turn, to save memory.
 _MOST_WILD = 2  # In a block, and at most one point in five.
 
 # Each is (learned, smooth, sharpness, noise), as in `Hypothesis`.
@@ -129,7 +130,8 @@ class Fallback(NamedTuple):
             hypothesis = hypothesis._replace(unit=unit)
             return hypothesis, _Verdict(evidence - hypothesis.cost(), kept)
 
-        hypotheses, verdicts = jax.vmap(weigh)(settings)
+        small = not jax.export.is_symbolic_dim(x.size) and x.size <= _AT_ONCE
+        hypotheses, verdicts = jax.vmap(weigh)(settings) if small else jax.lax.map(weigh, settings)
         best = jnp.nan_to_num(verdicts.evidence, nan=-jnp.inf).argmax()
         hypothesis, verdict = jax.tree.map(lambda each: each[best], (hypotheses, verdicts))
         return cls(hypothesis, hypothesis.condition(own, x, y, verdict.kept), verdict.evidence)

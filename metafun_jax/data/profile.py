@@ -13,10 +13,11 @@ Columns = Float[np.ndarray, "rows columns"]
 Tasks = Int[np.ndarray, " rows"]
 
 _MOST_ROWS = 20_000  # Enough for these statistics.
+_FEW_VALUES = 12
 _SKEWED = 1.5
 _NARROWEST = 1e-5  # Of a column's spread. Standardised in float32, it has no finer detail.
 _WORTH = 0.1  # The gain in log-likelihood a row that settles a choice of units.
-_BLUR = 5.0
+_BLUR = 5.0  # Its variance, times the tasks, over the inputs that get it.
 
 
 class Profile(NamedTuple):
@@ -73,6 +74,11 @@ class Profile(NamedTuple):
         return cls(x, y, np.array(stored["blur"]), stored["tasks"], stored["repeats"])
 
 
+def has_few_values(values: Float[np.ndarray, " rows"]) -> bool:
+    """Whether they are like ratings, or 0s and 1s. A density can then gain without limit."""
+    return len(np.unique(values)) <= _FEW_VALUES
+
+
 def _input_width(values: Float[np.ndarray, " rows"]) -> float:
     """Narrow enough to spread out the small values of a skewed input that is never negative."""
     positive, centred = values[values > _NARROWEST / 10], values - values.mean()
@@ -91,7 +97,7 @@ def _output_width(x: Columns, y: Float[np.ndarray, " rows"], task: Tasks) -> tup
         return 0.0, LINEAR
     # A narrower warp would gain from nothing but setting the zeros apart.
     least = max(np.quantile(sizes, max(1 - len(sizes) / len(y), 0.01)), _NARROWEST)
-    widths = np.append(LINEAR, least * 3.0 ** np.arange(8))
+    widths = np.append(LINEAR, least * 3.0 ** np.arange(0 if has_few_values(y) else 8))
     x, z = _within(x, task), _within(widths * np.arcsinh(y[:, None] / widths), task)
     residuals = z - x @ np.linalg.solve(x.T @ x + 1e-3 * np.eye(x.shape[1]), x.T @ z)
     fits = -np.log(residuals.std(0) + 1e-12) - np.log(np.hypot(1, y[:, None] / widths)).mean(0)

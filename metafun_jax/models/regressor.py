@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -169,11 +169,15 @@ class MetaFunRegressor(MetaFun):
         if not self.start:
             return super().losses(episodes, key)
         # The process learns from its own loss alone. Trained for the network, it overfits.
-        network = copy.copy(self)
-        network.start = copy.copy(self.start)
-        network.start.process = jax.lax.stop_gradient(self.start.process)
         own = process_losses(self.start.process, episodes)
-        return own + MetaFun.losses(network, episodes, key)
+        return own + MetaFun.losses(self.with_frozen_process(), episodes, key)
+
+    def with_frozen_process(self) -> Self:
+        """The same model, but no gradient reaches the weights of its process."""
+        assert self.start is not None
+        model, start = copy.copy(self), copy.copy(self.start)
+        start.process, model.start = jax.lax.stop_gradient(start.process), start
+        return model
 
     def _trend(self, x: Float[Array, "points inputs"]) -> Guess:
         """The linear trend that all tasks share. The encoder adapts to what it leaves."""

@@ -120,8 +120,7 @@ def with_first_defaults(config: Config) -> Config:
         return config
     flags = " ".join(f"--{name}={as_text(value)}" for name, value in kept.items())
     say(f"The run keeps the defaults that it began with: {flags}")
-    options = config.options() | kept
-    return Config.from_options(config.workdir, config.task, options, config.defaults)
+    return config.with_defaults(kept)
 
 
 def _outdated(stored: Config, config: Config) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from metafun_jax.config import Config
 from metafun_jax.data import sharding
 from metafun_jax.data.custom import EpisodeFunction
 from metafun_jax.data.dataset import Dataset
-from metafun_jax.data.profile import Profile
+from metafun_jax.data.profile import Profile, has_few_values
 from metafun_jax.data.sources import load_dataset
 from metafun_jax.data.splits import in_split
 from metafun_jax.errors import MetaFunError
@@ -37,7 +37,7 @@ def read_data(
     if config.task == "regression":
         dataset = _for_likelihood(dataset, config, factory, trained=spec is not None)
         if spec is None and not config.data.order_column:
-            dataset = _with_profile(dataset, config)
+            dataset, config = _profiled(dataset, config)
     record = Record(config, dataset.spec, dataset.fingerprint, custom_model)
     if existing is not None and existing.fingerprint != record.fingerprint:
         raise MetaFunError(
@@ -48,13 +48,19 @@ def read_data(
     return record, dataset
 
 
-def _with_profile(dataset: Dataset, config: Config) -> Dataset:
+def _profiled(dataset: Dataset, config: Config) -> tuple[Dataset, Config]:
+    """Adds the profile of a table's training rows, and suits a default likelihood to them."""
     spec, rows = dataset.spec, dataset.rows
     if not (rows and spec.x_scaling and spec.y_scaling):
-        return dataset
+        return dataset, config
     x, y, task, _ = rows.take(in_split(rows.split, "train", config.data))
-    profile = Profile.fit(x, y, task, spec.x_scaling, spec.y_scaling)
-    return dataclasses.replace(dataset, spec=dataclasses.replace(spec, profile=profile.to_json()))
+    profile = Profile.fit(x, y, task, spec.x_scaling, spec.y_scaling).to_json()
+    dataset = dataclasses.replace(dataset, spec=dataclasses.replace(spec, profile=profile))
+    # Student's t would settle on the commonest value, and not on the mean.
+    by_default = config.defaults.get("loss") == config.options().get("loss") == "student_t"
+    if by_default and any(map(has_few_values, y.T)):
+        config = config.with_defaults({"loss": "gaussian"})
+    return dataset, config
 
 
 def _for_likelihood(
