@@ -73,6 +73,7 @@ SLOW_TESTS = (
     "tests/test_studies.py",
     "tests/test_tables_frequencies.py",
     "tests/test_tables_predict.py::test_classes_within_tasks",
+    "tests/test_unfamiliar.py",
 )
 
 

@@ -27,6 +27,7 @@ X_DIM, Y_DIM, WAYS = 4, 2, 3
 FIRST_FIELD = {"regression": "mean", "classification": "logits"}
 TINY = {
     ("maml", "regression"): {"hidden_dim": 8, "num_layers": 1, "num_iters": 2},
+    ("process", "regression"): {},
     ("cnp", "regression"): {"hidden_dim": 8, "num_layers": 1},
     ("anp", "regression"): {
         "hidden_dim": 8,
@@ -61,6 +62,8 @@ def tiny(name, task, **options):
         key: np.asarray(rng.normal(-2 * ("log_step" in key), 0.5, array.shape), np.float32)
         for key, array in structure.shapes.items()
     }
+    if name == "process":  # It magnifies its weights.
+        weights = {key: array / 25 for key, array in weights.items()}
     if "spread" in weights:
         weights["spread"] = np.ones((), np.float32)
     return structure, weights
@@ -167,7 +170,7 @@ def test_export_takes_any_sizes(name, task):
     assert_allclose(found[FIRST_FIELD[task]], getattr(expected, FIRST_FIELD[task]), atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["maml", "cnp", "anp"])
+@pytest.mark.parametrize("name", ["maml", "process", "cnp", "anp"])
 def test_an_empty_context_gives_a_finite_prior(name):
     padded, *_ = padded_and_shuffled(episode("regression"))
     empty = padded._replace(context_mask=np.zeros_like(padded.context_mask))

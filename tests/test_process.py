@@ -186,7 +186,7 @@ def test_gradients_pass_to_the_inputs_but_only_its_own_loss_trains_the_process(p
     loss = jax.jit(lambda *given: model(*given).loss(points[3]).sum())
     for index, slope in enumerate(jax.jit(jax.grad(loss, (0, 1, 2)))(*points[:3])):
         ends = [
-            [p + step * slope * (i == index) for i, p in enumerate(points[:3])]
+            [*points[:index], points[index] + step * slope, *points[index + 1 : 3]]
             for step in (1e-3, -1e-3)
         ]
         assert_close((loss(*ends[0]) - loss(*ends[1])) / 2e-3, jnp.sum(slope**2), 0.05)

@@ -128,6 +128,7 @@ class RegressorConfig(MetaFunConfig):
             "learning_rate": 2e-3,
             "schedule": "linear",
             "average_decay": 0.99,
+            "learn_prior": source.kind == "generated",
         }
 
 

@@ -58,7 +58,8 @@ class Config:
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
         """The same with other values for some options that were left to their defaults."""
-        return self.from_options(self.workdir, self.task, self.options() | defaults, self.defaults)
+        options = {**self.options(), **defaults}
+        return self.from_options(self.workdir, self.task, options, self.defaults)
 
     @classmethod
     def from_options(

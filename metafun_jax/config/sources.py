@@ -43,7 +43,6 @@ class Source:
 _SINUSOID = {
     "shots": "1:12",
     "queries": 16,
-    "learn_prior": True,
     "empty_contexts": 0.05,
     "steps": 12_000,
     "eval_every": 1000,

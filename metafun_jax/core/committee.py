@@ -4,6 +4,7 @@ Solving for n points together costs n^3. So a large context is cut into blocks o
 block is solved exactly, and a target takes a weighted mean of their predictions.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -22,12 +23,13 @@ class Blocks(NamedTuple):
     """A division of a context's points.
 
     Attributes:
-      index: the points of each block.
+      rows: the points of each block.
       mask: which of those are real.
-      place: where each point is, among the blocks laid end to end.
+      place: where each point is, among the blocks laid end to end. For a context that is one block,
+        it is None, and so is `rows`.
     """
 
-    index: Int[Array, "blocks size"] | None
+    rows: Int[Array, "blocks size"] | None
     mask: Bool[Array, "blocks size"]
     place: Int[Array, " points"] | None
 
@@ -45,12 +47,12 @@ class Blocks(NamedTuple):
         edges = jnp.minimum(jnp.arange((points + BLOCK - 1) // BLOCK + 1), used) * count // used
         rank = edges[:-1, None] + jnp.arange(BLOCK)[None]
         real = rank < edges[1:, None]
-        index = order[jnp.where(real, rank, 0)]
-        place = jnp.zeros(points, int).at[jnp.where(real, index, points).ravel()]
-        return cls(index, real, place.set(jnp.arange(real.size), mode="drop"))
+        rows = order[jnp.where(real, rank, 0)]
+        place = jnp.zeros(points, int).at[jnp.where(real, rows, points).ravel()]
+        return cls(rows, real, place.set(jnp.arange(real.size), mode="drop"))
 
     def split(self, tree: PyTree) -> PyTree:
-        return jax.tree.map(lambda values: values[self.index], tree)  # None adds the axis too.
+        return jax.tree.map(lambda values: values[self.rows], tree)  # None adds the axis too.
 
     def mean(self, values: Float[Array, " blocks"]) -> Float[Array, ""]:
         """Over the blocks that have points."""
@@ -85,7 +87,7 @@ class Committee(NamedTuple):
         """As `condition`, to which it is equal for up to `BLOCK` points."""
         blocks = Blocks.of(prior.position, mask)
         parts = *blocks.split((prior, y)), blocks.mask
-        return cls(blocks, each_block(lambda *block: condition(*block, df), *parts))
+        return cls(blocks, each_block(functools.partial(condition, df=df), *parts))
 
     def predict(self, prior: Prior) -> Estimate:
         """Averages the members. The mean's error is then no greater than the scale says."""

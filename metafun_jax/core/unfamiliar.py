@@ -123,7 +123,8 @@ class Fallback(NamedTuple):
         mean_centre = masked_mean((own or _nothing(x)).mean, mask)
 
         def weigh(setting: Array) -> tuple[Hypothesis, _Verdict]:
-            hypothesis = Hypothesis(*setting, centre, spread, mean_centre)
+            learned, smooth, sharpness, noise = setting
+            hypothesis = Hypothesis(learned, smooth, sharpness, noise, centre, spread, mean_centre)
             prior = hypothesis.prior(own, x)
             unit = spread / _typical_spread(prior, mask)
             evidence, kept = _judge(prior, (y - centre) / unit, mask, unit)

@@ -54,8 +54,9 @@ class Evaluation:
 
     def scorer(self, *, history: bool = False) -> Scorer:
         # Generated episodes are like those of training, so checking them would only take time.
-        source = self.run.record.config.data.source
-        checks = source.kind != "generated" and unfamiliar_policy(self.run.record) == "adapt"
+        checks = (
+            self.sizes.source.kind != "generated" and unfamiliar_policy(self.run.record) == "adapt"
+        )
         return Scorer(
             self.run.guarded if checks else self.run.structure,
             self.sampler,

@@ -79,7 +79,7 @@ class Guarded(Wrapper):
         distance = jnp.maximum(jax.vmap(masked_mean)(y**2, known) - _USUAL_SQUARE, 0)
 
         def review() -> tuple[Fallback, Array]:
-            own = process and process(context.x)
+            own = process(context.x) if process else None
             fallback = jax.vmap(Fallback.of, (0, None, 0, 0))(own, context.x, y, known)
             if process:
                 against = fallback.evidence - jax.vmap(Committee.evidence)(committees)
@@ -109,7 +109,8 @@ class Guarded(Wrapper):
         def blended() -> Distribution:
             predict = jax.vmap(Hypothesis.predict, (0, 0, 0, None), out_axes=1)
             hypothesis, committee, _ = memory.fallback
-            other = StudentT.of_scale(*predict(hypothesis, committee, process and process(x), x))
+            own = process(x) if process else None
+            other = StudentT.of_scale(*predict(hypothesis, committee, own, x))
             alike = other if isinstance(prediction, StudentT) else Gaussian(*other)
             return _blend(prediction, alike, memory.trust[None])
 

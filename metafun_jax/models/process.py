@@ -14,6 +14,8 @@ from metafun_jax.layers.learner import map_tasks
 from metafun_jax.layers.process import Process
 from metafun_jax.models.base import Model
 
+_POINTS = 48  # As many as a default episode has, which brings the loss near that of one point.
+
 
 class ProcessRegressor(Model):
     """The rule that MetaFun starts from on tables, with no iterations. It predicts a `StudentT`.
@@ -61,12 +63,12 @@ def process_of(model: Model) -> Process | None:
 def process_losses(process: Process, episodes: Episode) -> Float[Array, "*batch"]:
     """The negative log marginal likelihood of all an episode's points, context and targets alike.
 
-    It is divided by the places for points, so that a task counts by the rows that it has.
+    It is divided by a constant, so that a task counts by the rows that it has.
     """
 
-    def loss(episode: Episode, _: None) -> Array:
+    def loss(episode: Episode, key: PRNGKeyArray | None) -> Array:
         sides = episode.context, episode.targets
         points = jax.tree.map(lambda *parts: jnp.concatenate(parts), *sides)
-        return -process.condition(points).members.evidence.sum() / points.y.size
+        return -process.condition(points).members.evidence.sum() / (_POINTS * points.y.shape[-1])
 
     return map_tasks(loss, episodes.batch, episodes, None)

@@ -2,7 +2,7 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from metafun_jax.core import Context
 from metafun_jax.core.warping import Warp
@@ -14,7 +14,9 @@ from metafun_jax.models.wrappers import Transform, Units
 class Profiled(Transform):
     """Warps inputs and outputs. In training, it moves a task's inputs by noise of std `blur`."""
 
-    def __init__(self, inner: Model, x: Warp | None, y: Warp | None, blur: Float[Array, " inputs"]):
+    def __init__(
+        self, inner: Model, x: Warp | None, y: Warp | None, blur: Float[ArrayLike, " inputs"]
+    ):
         super().__init__(inner)
         self.x_warp = None if x is None else Statistic(jnp.array(x))
         self.y_warp = None if y is None else Statistic(jnp.array(y))

@@ -125,7 +125,7 @@ class MetaFunRegressor(MetaFun):
         process = None
         if self.reads_gaps:
             process = Process(x_dim, y_dim, config.min_std, config.linear_trend, rngs=rngs)
-        self.start = process and ProcessStart(process, y_dim, repr_dim, rngs=rngs)
+        self.start = ProcessStart(process, y_dim, repr_dim, rngs=rngs) if process else None
         has_slopes = config.linear_trend and not process
         self.slopes = nnx.Param(jnp.zeros((x_dim, y_dim))) if has_slopes else None
         self.prior = decoders.PriorHead(x_dim, raw_dim) if config.learn_prior else None

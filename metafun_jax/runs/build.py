@@ -10,7 +10,7 @@ from flax import nnx
 from metafun_jax.config import Config, Task
 from metafun_jax.config.metafun import Unfamiliar
 from metafun_jax.config.models import MODELS
-from metafun_jax.config.resolve import idle_options
+from metafun_jax.config.options import idle
 from metafun_jax.data.dataset import Spec
 from metafun_jax.data.profile import Profile
 from metafun_jax.data.tables.forecast import Forecast
@@ -44,7 +44,8 @@ def build_model(config: Config, spec: Spec, factory: ModelFactory | None = None)
 def unfamiliar_policy(record: Record) -> Unfamiliar:
     """The run's `--unfamiliar`, where that has an effect."""
     config = record.config
-    if record.custom_model or Forecast.of(record.spec) or "unfamiliar" in idle_options(config):
+    has_no_effect = "unfamiliar" in idle([type(config.model)], config.options())
+    if has_no_effect or record.custom_model or Forecast.of(record.spec):
         return "ignore"
     return getattr(config.model, "unfamiliar", "ignore")
 
@@ -52,8 +53,14 @@ def unfamiliar_policy(record: Record) -> Unfamiliar:
 def guarded(model: Model, record: Record) -> Model:
     if (policy := unfamiliar_policy(record)) == "ignore":
         return model
-    profile, generated = record.spec.profile, record.config.data.source.kind == "generated"
-    tasks, copies = (profile["tasks"], profile["repeats"]) if profile else (math.inf, not generated)
+    if profile := record.spec.profile:
+        tasks, copies = profile["tasks"], profile["repeats"]
+    else:  # Only in our own generated tasks are equal rows known to be copies.
+        data = record.config.data.data
+        tasks, copies = (
+            math.inf,
+            data.startswith("custom:") or record.spec.format["kind"] == "table",
+        )
     if not isinstance(model, Profiled):
         return Guarded(model, tasks, copies, only_watches=policy == "warn")
     model.inner = guarded(model.inner, record)  # The guard works in the warped units.
