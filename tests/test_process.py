@@ -182,6 +182,10 @@ def test_gradients_pass_to_the_inputs_but_only_its_own_loss_trains_the_process(p
     episode = Episode(*points).completed()
     gradient = jax.jit(jax.grad(lambda model: model.loss(episode)))
     assert_close(gradient(model).process, gradient(alone).process)
+    assert_close(
+        jax.jit(lambda given: model.loss(given))(episode),
+        jax.jit(lambda model: model.loss(episode))(model),
+    )
 
     loss = jax.jit(lambda *given: model(*given).loss(points[3]).sum())
     for index, slope in enumerate(jax.jit(jax.grad(loss, (0, 1, 2)))(*points[:3])):

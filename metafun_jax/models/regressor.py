@@ -1,8 +1,7 @@
 """The MetaFun regressor."""
 
-import copy
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -174,10 +173,11 @@ class MetaFunRegressor(MetaFun):
 
     def with_frozen_process(self) -> Self:
         """The same model, but no gradient reaches the weights of its process."""
-        assert self.start is not None
-        model, start = copy.copy(self), copy.copy(self.start)
-        start.process, model.start = jax.lax.stop_gradient(start.process), start
-        return model
+
+        def frozen(part: Any) -> Any:
+            return jax.lax.stop_gradient(part) if isinstance(part, Process) else part
+
+        return jax.tree.map(frozen, self, is_leaf=lambda part: isinstance(part, Process))
 
     def _trend(self, x: Float[Array, "points inputs"]) -> Guess:
         """The linear trend that all tasks share. The encoder adapts to what it leaves."""
