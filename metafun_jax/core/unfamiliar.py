@@ -54,14 +54,14 @@ class Hypothesis(NamedTuple):
     mean_centre: Float[Array, "*batch"]
 
     def cost(self) -> Float[Array, "*batch"]:
-        """In nats. The centre was read from the data, so naming it has to be paid for.
+        """The nats to take off the evidence.
 
-        So have smoothness and little noise, which a few points fit by chance.
+        The centre was read from the data, which flatters the fit. A few points also look smooth
+        and free of noise by chance, so a plain process pays for assuming either.
         """
-        boldness = (1 - self.learned) * (
-            _SMOOTH_COST * self.smooth - _QUIET_COST * jnp.log10(self.noise)
-        )
-        return boldness + jnp.log1p((1 + jnp.abs(self.centre)) / (_BREADTH * self.unit))
+        naming = jnp.log1p((1 + jnp.abs(self.centre)) / (_BREADTH * self.unit))
+        boldness = _SMOOTH_COST * self.smooth - _QUIET_COST * jnp.log10(self.noise)
+        return naming + (1 - self.learned) * boldness
 
     def prior(self, own: Prior | None, x: Float[Array, "points inputs"]) -> Prior:
         """The process of (y - centre) / unit at `x`, where the learned one is `own`."""

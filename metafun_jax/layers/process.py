@@ -48,6 +48,7 @@ class Process(Composite):
         self.intercept = nnx.Param(jnp.zeros(y_dim))
         self.relevance, self.slopes = (nnx.Param(jnp.zeros((y_dim, x_dim))) for _ in range(2))
         self.gates = nnx.Param(jnp.zeros(x_dim))  # They let the mean shut an input out altogether.
+        # They set the level, slopes, lengthscales, amplitude, noise and degrees of freedom.
         self.scales = nnx.Param(jnp.zeros((6, y_dim)))
         first = rngs.params.normal((x_dim, _WIDTH)) / math.sqrt(x_dim)
         self.first = nnx.Param(first, decay=1.0)

@@ -57,10 +57,8 @@ def guarded(model: Model, record: Record) -> Model:
         tasks, copies = profile["tasks"], profile["repeats"]
     else:  # Only in our own generated tasks are equal rows known to be copies.
         data = record.config.data.data
-        tasks, copies = (
-            math.inf,
-            data.startswith("custom:") or record.spec.format["kind"] == "table",
-        )
+        is_table = record.spec.format["kind"] == "table"
+        tasks, copies = math.inf, is_table or data.startswith("custom:")
     if not isinstance(model, Profiled):
         return Guarded(model, tasks, copies, only_watches=policy == "warn")
     model.inner = guarded(model.inner, record)  # The guard works in the warped units.

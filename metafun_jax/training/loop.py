@@ -236,10 +236,8 @@ class Trainer:
         return row
 
     def _compete(self, scorer: Scorer, dials: checkpoints.Arrays) -> Row:
-        progress, weights = (
-            self.progress,
-            self.state.kept | sharding.put(dials, sharding.replicated()),
-        )
+        progress = self.progress
+        weights = self.state.kept | sharding.put(dials, sharding.replicated())
         scores = in_user_units(scorer(weights), self.record.spec)
         name = main_metric(scores)
         score = float(merit(name, scores[name]).mean())
