@@ -13,6 +13,12 @@ _PARAMETRIC = {"initial": ("parametric",)}
 _DECODED = {"decoder": ("residual", "conditioned", "hypernetwork")}
 _EMBEDDED = {"pooling": ("attention", "deep_kernel")}
 _CONTINUOUS = {"loss": ("gaussian", "student_t")}
+_OPTIMIZER: dict[str, Any] = {
+    "optimizer": "muon",
+    "learning_rate": 2e-3,
+    "schedule": "linear",
+    "average_decay": 0.99,
+}
 
 Unfamiliar = Literal["adapt", "warn", "ignore"]
 
@@ -123,13 +129,7 @@ class RegressorConfig(MetaFunConfig):
 
     @classmethod
     def defaults(cls, source: Source) -> dict[str, Any]:
-        return {
-            "optimizer": "muon",
-            "learning_rate": 2e-3,
-            "schedule": "linear",
-            "average_decay": 0.99,
-            "learn_prior": source.kind == "generated",
-        }
+        return _OPTIMIZER | {"learn_prior": source.kind == "generated"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,7 +141,7 @@ class ProcessConfig(ModelConfig):
 
     @classmethod
     def defaults(cls, source: Source) -> dict[str, Any]:
-        return RegressorConfig.defaults(source)
+        return _OPTIMIZER | {"weight_decay": 0.1}
 
 
 @dataclasses.dataclass(frozen=True)
