@@ -40,8 +40,8 @@ gpu_device_info {
 """
 _STEPS = 2000  # Enough to tell how often a run uses each of its programs.
 _MOST_LAUNCHES = {("default, sinusoid", 1): 300}
-# XLA keeps Cholesky factors and convolutions out of its CUDA graphs.
-_NOT_ONE_GRAPH = ("default, GP", "default, Conv-4")
+# XLA keeps Cholesky factors, triangular solves and convolutions out of its CUDA graphs.
+_MOST_DISPATCHES = {"default, GP": math.inf, "default, Conv-4": math.inf, "default, table": 17}
 _LONGEST_LOOP = 6  # That of the iterations. A longer one would be over rows.
 _COLUMNS = {"dispatches": "Dispatches", "unknown_loops": "Unknown loops", "peak_mib": "Peak, MiB"}
 
@@ -144,7 +144,7 @@ def over_budget(rows: list[dict[str, Any]]) -> list[str]:
         if any(each["collectives"] != collectives for each in programs):
             excess.append(f"{name} has other collectives than {collectives}")
         # The all-reduce stays outside, and so has a graph on either side.
-        most = math.inf if row["recipe"] in _NOT_ONE_GRAPH else 1 + 2 * len(collectives)
+        most = _MOST_DISPATCHES.get(row["recipe"], 1) + 2 * len(collectives)
         if any(each["dispatches"] > most for each in programs):
             excess.append(f"{name} has launches outside its CUDA graph")
         if _mean_launches(programs) > _MOST_LAUNCHES.get((row["recipe"], row["gpus"]), math.inf):
